@@ -1,0 +1,178 @@
+"""Pass one: preprocesses a unit, counts it, and writes its records as runs."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import seqio
+
+from cache_tool import selection
+from cache_tool.building import runs, units
+from cache_tool.building.jobs import Job, Part
+from tasks import chunks, randomness
+from tasks.cache import encoding, features, layout, stats
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError
+from tasks.preprocessors import steps as step_kinds
+from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.tokens import PRETOKENIZED
+
+# Known steps run fastest on chunks that stay in the processor's cache.
+_CHUNK_BYTES = 512 << 10
+
+
+@dataclasses.dataclass
+class Findings:
+    """What pass one learns of some examples, besides their records."""
+
+    tally: stats.Tally = dataclasses.field(default_factory=stats.Tally)
+    features: dict[str, Any] | None = None
+    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def add(self, other: "Findings") -> None:
+        """Takes in the findings of more examples."""
+        for name in {*(self.features or {}), *(other.features or {})} if self.features and other.features else ():
+            ours, theirs = self.features.get(name), other.features.get(name)  # type: ignore[union-attr]
+            if ours != theirs:
+                raise TaskcacheError(
+                    f"Feature '{name}' is {ours} in some examples and {theirs} in others."
+                    " Only its first dimension may vary: pad it, or make it a tf.RaggedTensor."
+                )
+        self.features = self.features or other.features
+        self.tally.add(other.tally)
+        self.skipped.update(other.skipped)
+
+    def to_json(self) -> dict[str, Any]:
+        """The findings as JSON."""
+        return {"tally": self.tally.to_json(), "features": self.features, "skipped": self.skipped}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "Findings":
+        """The reverse of `to_json`."""
+        return cls(stats.Tally.from_json(value["tally"]), value["features"], collections.Counter(value["skipped"]))
+
+
+@contextlib.contextmanager
+def blamed(task: str, split: str, file: str | None = None) -> Iterator[None]:
+    """Makes any error say where it arose. An error of the user's code keeps its traceback."""
+    try:
+        yield
+    except TaskcacheError as error:
+        if not str(error).startswith("Task '"):
+            error.args = (f"Task '{task}', split '{split}': {error}",)
+        raise
+    except Exception as error:
+        error.add_note(f"This happened in task '{task}', split '{split}'" + (f", file {file}." if file else "."))
+        raise
+
+
+@dataclasses.dataclass(frozen=True)
+class UnitJob(Job):
+    """The result is `{"runs": [...], "findings": ...}`."""
+
+    task: str
+    split: str
+    number: int
+    unit: units.Unit
+    seed: int
+    count_characters: bool
+    needs_process: bool = False
+
+    def parts(self) -> Iterator[Part]:
+        task = selection.task_named(self.task)
+        steps = units.chunk_steps(task)
+        skipped: collections.Counter[str] = collections.Counter()
+        compressed = any(piece.file.compression for piece in self.unit.pieces)
+        # A unit that could not be cut makes several runs, which idle threads share.
+        is_cut = self.unit.shard is None and not compressed and self.size <= units.MAX_BYTES
+        run_bytes = 2 * units.MAX_BYTES if is_cut else min(max(self.size // 8, 1 << 20), units.MAX_BYTES)
+        reader = units.read(task, self.split, self.unit, self.seed, skipped)
+        for number in itertools.count():
+            group, held = [], 0
+            with blamed(self.task, self.split, self.unit.name):
+                for file, chunk in reader:
+                    group.append((file, chunk))
+                    held += chunk.nbytes
+                    if held >= run_bytes:
+                        break
+            if not group:
+                break
+            yield functools.partial(self._write_run, task, steps, number, group), held // (3 if compressed else 1)
+        yield (lambda: (None, Findings(skipped=skipped))), 0
+
+    def combine(self, results: list[tuple[runs.Run | None, Findings]]) -> Any:
+        total = Findings()
+        with blamed(self.task, self.split):
+            for _, findings in results:
+                total.add(findings)
+        return {"runs": [dataclasses.astuple(run) for run, _ in results if run], "findings": total.to_json()}
+
+    def _write_run(
+        self, task: seqio.Task, steps: Steps, number: int, group: list[tuple[str, Chunk]]
+    ) -> tuple[runs.Run | None, Findings]:
+        try:
+            with blamed(self.task, self.split, group[0][0]):
+                records, findings = self._records(task, steps, number, [chunk for _, chunk in group])
+        except Exception:
+            # Small files go through the steps together. Alone, the one at fault shows itself.
+            for file, chunk in group if group[0][0] != group[-1][0] else ():
+                try:
+                    with blamed(self.task, self.split, file):
+                        self._records(task, steps, number, [chunk])
+                except Exception as error:
+                    raise error from None
+            raise
+        group.clear()
+        if not records:
+            return None, findings
+        column = pa.concat_arrays(records)
+        del records
+        keys = np.arange(len(column))
+        if layout.is_shuffled(self.split):
+            labels = self.seed, self.task, self.split, self.number, number
+            keys = (randomness.keys(len(column), *labels) >> np.uint64(1)).astype(np.int64)
+            order = np.argsort(keys)
+            keys, column = keys[order], column.take(order)
+        return runs.write(f"{self.path}.{number}.run", keys, column), findings
+
+    def _records(
+        self, task: seqio.Task, steps: Steps, number: int, parts: list[Chunk]
+    ) -> tuple[list[pa.Array], Findings]:
+        records, findings = [], Findings()
+        if len({part.schema for part in parts}) > 1:
+            for part in parts:
+                findings.add(Findings(features=features.describe(part.schema)))
+        # A foreign step is traced for each chunk, so it gets large ones.
+        size = _CHUNK_BYTES if all(map(step_kinds.chunk_function, steps.steps)) else units.MAX_BYTES * 4
+        for index, chunk in enumerate(chunks.resized(parts, size)):
+            seed = randomness.seed_of(self.seed, self.task, self.split, self.number, number, index)
+            chunk, source_characters = finish_steps(task, steps, chunk, seed, self.count_characters)
+            if not chunk.num_rows:
+                continue
+            found = Findings(stats.count_tokens(chunk, task.output_features), features.describe(chunk.schema))
+            if self.count_characters:
+                found.tally.sums.update({**source_characters, **stats.count_characters(chunk, task.output_features)})
+            findings.add(found)
+            records.append(encoding.records(chunk))
+        return records, findings
+
+
+def tokenizes_last(task: seqio.Task) -> bool:
+    """Whether the cache holds just what the tokenizer was given, so that source characters mean something."""
+    return any(map(step_kinds.is_tokenizer, step_kinds.around_cache(task)[0][-1:]))
+
+
+def finish_steps(task: seqio.Task, steps: Steps, chunk: Chunk, seed: int, count: bool) -> tuple[Chunk, dict[str, int]]:
+    """The chunk as it is cached, and its source characters if they are to be counted."""
+    if not tokenizes_last(task):
+        return steps.on_chunk(chunk, seed), {}
+    chunk = steps[:-1].on_chunk(chunk, seed)
+    suffix = "" if len(steps) else PRETOKENIZED  # A subclass that applies its own steps leaves only the copies.
+    counts = stats.count_source_characters(chunk, task.output_features, suffix) if count else {}
+    return steps[-1:].on_chunk(chunk, seed) if chunk.num_rows else chunk, counts

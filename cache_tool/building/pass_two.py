@@ -1,0 +1,103 @@
+"""Pass two: merges ranges of keys into shards, through as many levels as keep each job's inputs few."""
+
+import bisect
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cache_tool.building import runs
+from cache_tool.building.jobs import Job, Part
+from cache_tool.building.runs import Run
+from tasks import chunks
+from tasks.cache import storage
+
+# A lane is a list of runs whose keys ascend from one to the next. A job reads from at most this many lanes.
+FAN_IN = 128
+# The records that a job holds at a time.
+SLICE_BYTES = 16 << 20
+
+_SMALL_SHARD_BYTES, _SMALL_SHARDS, _SHARD_BYTES = 8 << 20, 64, 256 << 20
+_BLOCK_BYTES, _BLOCKS_PER_SHARD = 256 << 10, 256
+
+Lane = list[Run]
+
+
+def shard_count(size: int, fewest: int, most: int) -> int:
+    """Small shards while there are few, since seqio's reader shuffles and divides by file; then large ones."""
+    count = max(min(-(-size // _SMALL_SHARD_BYTES), _SMALL_SHARDS), -(-size // _SHARD_BYTES), fewest, 1)
+    return min(count, most) if most > 0 else count
+
+
+def even_bounds(low: int, high: int, count: int) -> list[int]:
+    """Cuts `[low, high)` into `count` ranges."""
+    return [low + (high - low) * index // count for index in range(count + 1)]
+
+
+def within(lanes: Sequence[Lane], low: int, high: int) -> tuple[Run, ...]:
+    """The runs that may hold keys in `[low, high)`."""
+    found: list[Run] = []
+    for lane in lanes:
+        start = bisect.bisect_left(lane, low, key=lambda run: run.last + run.shift)
+        found += lane[start : bisect.bisect_left(lane, high, key=lambda run: run.first + run.shift)]
+    return tuple(found)
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeJob(Job):
+    """Merges a range of keys into one run. The result is that run, or None if the range is empty."""
+
+    sources: tuple[Run, ...]
+    low: int
+    high: int
+
+    def parts(self) -> Iterator[Part]:
+        yield self._merge, self.size
+
+    def _merge(self) -> Any:
+        keys, records = runs.merged(self.sources, self.low, self.high)
+        return dataclasses.astuple(runs.write(self.path + ".run", keys, records)) if len(keys) else None
+
+
+def merge_jobs(lanes: Sequence[Lane], folder: str) -> list[list[MergeJob]]:
+    """For each lane of the next level, the jobs that write its runs."""
+    groups = even_bounds(0, len(lanes), -(-len(lanes) // FAN_IN))
+    jobs = []
+    for number, (start, stop) in enumerate(itertools.pairwise(groups)):
+        size = sum(run.bytes for lane in lanes[start:stop] for run in lane)
+        bounds = even_bounds(0, runs.KEY_SPACE, count := -(-size // SLICE_BYTES))
+        jobs.append(
+            [
+                MergeJob(f"{folder}/{number}-{index}", size // count, within(lanes[start:stop], low, high), low, high)
+                for index, (low, high) in enumerate(itertools.pairwise(bounds))
+            ]
+        )
+    return jobs
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardJob(Job):
+    """Writes a range of keys as a shard. The result lists its blocks as (offset, bytes, examples, CRC-32)."""
+
+    sources: tuple[Run, ...]
+    low: int
+    high: int
+    shard: str
+
+    def parts(self) -> Iterator[Part]:
+        yield self._write, self.size
+
+    def _write(self) -> list[tuple[int, int, int, int]]:
+        blocks = []
+        written = 0
+        with storage.writing(self.shard) as file:
+            for low, high in itertools.pairwise(even_bounds(self.low, self.high, max(1, -(-self.size // SLICE_BYTES)))):
+                data, offsets = chunks.text_bytes(runs.merged(self.sources, low, high)[1])
+                cuts = runs.cuts(offsets, max(_BLOCK_BYTES, self.size // _BLOCKS_PER_SHARD))
+                for start, stop in itertools.pairwise(cuts.tolist()):
+                    block = data[offsets[start] : offsets[stop]].tobytes()
+                    file.write(block)
+                    blocks.append((written, len(block), stop - start, zlib.crc32(block)))
+                    written += len(block)
+        return blocks

@@ -1,0 +1,90 @@
+"""A run is a temporary file of records sorted by key, from which any range of keys can be read.
+
+The file starts with a table of (first key, offset) for each part, then holds the parts as Arrow
+record batches.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from tasks import chunks
+from tasks.cache import storage
+from tasks.errors import TaskcacheError
+
+KEY_SPACE = 1 << 63
+
+_SCHEMA = pa.schema({"key": pa.int64(), "record": chunks.TEXT})
+_PART_BYTES = 64 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run's file, and what it holds."""
+
+    path: str
+    examples: int
+    bytes: int  # Of its records.
+    parts: int
+    first: int  # Its lowest key, and its highest.
+    last: int
+    shift: int = 0  # Added to every key, to number the examples of a split that keeps its order.
+
+
+def write(path: str, keys: np.ndarray, records: pa.Array) -> Run:
+    """Writes records whose keys are in order."""
+    offsets = chunks.text_bytes(records)[1]
+    bounds = cuts(offsets, _PART_BYTES)
+    table = pa.record_batch([pa.array(keys), records], schema=_SCHEMA)
+    parts = [table.slice(start, stop - start).serialize() for start, stop in zip(bounds, bounds[1:], strict=False)]
+    places = chunks.offsets_of([part.size for part in parts]) + 16 * len(bounds)
+    header = np.stack([np.append(keys[bounds[:-1]], keys[-1]), places], axis=1).astype("<i8")
+    with storage.writing(path) as file:
+        file.write(header.tobytes())
+        for start in range(0, len(parts), 16):
+            file.write(b"".join(parts[start : start + 16]))
+    return Run(path, len(keys), int(offsets[-1]), len(parts), int(keys[0]), int(keys[-1]))
+
+
+def cuts(offsets: np.ndarray, size: int) -> np.ndarray:
+    """Where to cut records with these offsets into groups of about `size` bytes, both ends included."""
+    return np.unique(np.append(np.searchsorted(offsets, np.arange(0, offsets[-1], size)), len(offsets) - 1))
+
+
+def overlapping(runs: Sequence[Run], low: int, high: int) -> list[Run]:
+    """The runs that may hold keys in `[low, high)`."""
+    return [run for run in runs if run.first + run.shift < high and run.last + run.shift >= low]
+
+
+def merged(runs: Sequence[Run], low: int, high: int) -> tuple[np.ndarray, pa.Array]:
+    """The keys in `[low, high)` in order, and their records. One file is open at a time."""
+    pieces = [piece for run in overlapping(runs, low, high) for piece in _read(run, low, high)]
+    if not pieces:
+        return np.zeros(0, np.int64), pa.array([], chunks.TEXT)
+    keys = np.concatenate([keys for keys, _ in pieces])
+    records = pa.concat_arrays([records for _, records in pieces])
+    del pieces
+    order = np.argsort(keys, kind="stable")
+    return keys[order], records.take(order)
+
+
+def _read(run: Run, low: int, high: int) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    low, last = low - run.shift, high - 1 - run.shift
+    firsts, places = np.frombuffer(_bytes(run, 0, 16 * (run.parts + 1)), "<i8").reshape(-1, 2).T
+    start = max(0, int(np.searchsorted(firsts[:-1], low, side="left")) - 1)
+    stop = int(np.searchsorted(firsts[:-1], last, side="right"))
+    data = pa.py_buffer(_bytes(run, int(places[start]), int(places[stop] - places[start])))
+    for part in range(start, stop):
+        table = pa.ipc.read_record_batch(data.slice(places[part] - places[start]), _SCHEMA)
+        keys = table.column(0).to_numpy()
+        begin, end = np.searchsorted(keys, low, side="left"), np.searchsorted(keys, last, side="right")
+        yield keys[begin:end] + run.shift, table.column(1).slice(begin, end - begin)
+
+
+def _bytes(run: Run, start: int, size: int) -> bytes:
+    data = storage.read(run.path, start, size)
+    if len(data) != size:
+        raise TaskcacheError(f"The temporary file {run.path} is shorter than it was written. Run the command again.")
+    return data

@@ -1,0 +1,67 @@
+"""Builds one task's cache from its splits, and commits it."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Generator, Iterable, Iterator
+
+import seqio
+
+from cache_tool.building import pass_one, units
+from cache_tool.building.split import Options, SplitBuild, Stage
+from cache_tool.building.workspace import Workspace
+from tasks.cache import fingerprint, layout, storage
+from tasks.cache.file_hashes import FileHashes
+from tasks.errors import TaskcacheError
+
+# Changes whenever units or temporary files do, so that no release resumes another's work.
+_WORK_VERSION = 1
+
+
+class TaskBuild:
+    """Made before anything is built, so that a bad glob in the last task does not wait for the first."""
+
+    def __init__(self, task: seqio.Task, options: Options, hashes: FileHashes) -> None:
+        self.task, self._options, self._hashes = task, options, hashes
+        splits = sorted(map(str, task.splits))
+        layout.check_names(task.name, splits)
+        self._units = {}
+        for split in splits:
+            with pass_one.blamed(task.name, split):
+                self._units[split] = units.cut(task, split)
+        self._fingerprint = fingerprint.take(task, hashes)
+        self.skipped: dict[str, int] = {}
+
+    def stages(self, workspace: Workspace) -> Generator[Stage, None, None]:
+        """The last thing that it does is to commit. The workspace's lock must be held."""
+        recorded = self._fingerprint
+        is_known = None not in (recorded["source"], *(digest for _, digest in recorded["steps"]))
+        # Runs hold paths, so work that was moved with its cache folder is not resumed.
+        recipe = [_WORK_VERSION, workspace.folder, dataclasses.asdict(self._options), recorded]
+        workspace.open(json.loads(json.dumps(recipe)) if is_known else None)
+        builds = {
+            split: SplitBuild(
+                self.task, split, cut, self._options, f"{workspace.folder}/split-{split}", workspace.output
+            )
+            for split, cut in self._units.items()
+        }
+        yield from side_by_side(build.stages() for build in builds.values())
+
+        features = sorted({name for build in builds.values() for name in build.findings.features or ()})
+        if change := fingerprint.changed_files(self.task, recorded, self._hashes):
+            raise TaskcacheError(f"Task '{self.task.name}': {change} during the build. Run the command again.")
+        splits = {split: build.manifest for split, build in builds.items()}
+        settled = fingerprint.settle(recorded, self.task, features, self._hashes)
+        manifest = layout.Manifest(self.task.name, self._options.seed, features, settled, splits)
+        storage.write_json(os.path.join(workspace.output, layout.MANIFEST), manifest.to_json())
+        storage.write_json(os.path.join(workspace.output, layout.HASHES), self._hashes.used)
+        workspace.commit({split: len(written.shard_bytes) for split, written in splits.items()})
+        for build in builds.values():
+            self.skipped |= build.findings.skipped
+
+
+def side_by_side(builds: Iterable[Iterator[Stage]]) -> Iterator[Stage]:
+    """Joins the first stages of several builds into one, then the second stages, and so on."""
+    builds = list(builds)
+    while stages := [stage for build in builds if (stage := next(build, None))]:
+        yield Stage(stages[0].name, [job for stage in stages for job in stage.jobs])

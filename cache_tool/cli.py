@@ -1,0 +1,80 @@
+"""Parses the command line, runs a command, and turns errors into messages and exit codes."""
+
+import difflib
+import importlib
+import sys
+import traceback
+from collections.abc import Sequence
+
+from absl import flags, logging
+
+from cache_tool import flags as tool_flags
+from cache_tool import startup
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Runs the tool on the arguments after the program's name, and returns its exit code."""
+    values = tool_flags.define()
+    if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
+        print(tool_flags.usage(values))
+        return 0
+    try:
+        _, *rest = values(["cache_tool", *arguments], known_only=True)
+    except flags.Error as error:
+        return _fail(str(error), 2)
+    command = next((word for word in rest if word in tool_flags.COMMANDS), "build")
+    rest = [word for word in rest if word != command]
+    # Other flags may be absl's, or defined by a module that is not imported yet.
+    if not (values.module_import or values.gin_file) and (problem := _parse_others(rest, values)):
+        return _fail(problem, 2)
+    if hiding := startup.hiding_file():
+        return _fail(f"{hiding} hides the `tasks` package. Rename it, as to my_tasks.py, and import that name.")
+    try:
+        startup.import_library()
+        return _run(command, values, rest)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. Run the same command again to go on from the finished work.", 130)
+
+
+def _run(command: str, values: flags.FlagValues, rest: list[str]) -> int:
+    import tensorflow as tf
+
+    from cache_tool import session
+    from tasks import TaskcacheError
+
+    try:
+        with session.loaded(values) as setup:
+            if problem := _parse_others(rest, values):
+                return _fail(problem, 2)
+            importlib.import_module(f"cache_tool.commands.{command}").run(values, setup)
+    except TaskcacheError as error:
+        return _fail(str(error))
+    except Exception as error:
+        # Errors of the user's own code carry a note of where they arose.
+        if isinstance(error, tf.errors.OpError) and not hasattr(error, "__notes__") and command == "build":
+            return _fail(f"Cannot write the cache: {error.message}")
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _parse_others(words: list[str], values: flags.FlagValues) -> str | None:
+    """Gives absl's global flags the arguments that are not ours. Returns what is wrong, if anything."""
+    try:
+        _, *unknown = flags.FLAGS(["cache_tool", *words], known_only=True)
+    except flags.Error as error:
+        return str(error)
+    logging.use_absl_handler()
+    if not unknown:
+        return None
+    word = unknown[0].partition("=")[0]
+    kind, known = (
+        ("flag", [f"--{name}" for name in values]) if word.startswith("-") else ("command", tool_flags.COMMANDS)
+    )
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Unknown {kind} '{word}'. " + (f"Did you mean '{close[0]}'?" if close else "See --help.")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,66 @@
+"""Shows each task's first examples as the model would get them. It writes nothing."""
+
+from typing import Any
+
+import numpy as np
+import seqio
+from absl import flags
+
+from cache_tool import lengths, selection
+from cache_tool.building.pass_one import blamed
+from cache_tool.setup import Setup
+from tasks.preprocessors.tokens import PRETOKENIZED
+from tasks.reading.pipeline import Pipeline, Request
+from tasks.vocabularies.hugging_face import HuggingFace
+
+_DEFAULT_LENGTH = "512"
+_SHOWN_IDS, _SHOWN_CHARACTERS = 40, 300
+
+
+def run(values: flags.FlagValues, setup: Setup) -> None:
+    """Reads the sources, in their own order."""
+    tasks = selection.select(values.tasks, values.excluded_tasks).tasks
+    features = {name for task in tasks for name, feature in task.output_features.items() if feature.rank}
+    sequence_length = lengths.parse([_DEFAULT_LENGTH, *values.sequence_length], features)
+    for task in tasks:
+        split = values.split or ("train" if "train" in task.splits else next(iter(task.splits)))
+        with blamed(task.name, split):
+            pipeline = Pipeline(task, Request(sequence_length, split, shuffle=False, is_preview=True))
+            examples = list(pipeline.dataset(seed=0 if pipeline.windows else None).take(values.examples))
+        if not examples:
+            print(f"{task.name} ({split}) has no examples\n")
+        for number, example in enumerate(examples, 1):
+            print(f"{task.name} ({split}), example {number}")
+            for name, value in sorted(example.items()):
+                _show(name, value, task.output_features.get(name))
+            print()
+
+
+def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
+    vocabulary = getattr(feature, "vocabulary", None)
+    value = value.to_list() if hasattr(value, "to_list") else value.numpy() if hasattr(value, "numpy") else value
+    is_ids = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "i"
+    if not is_ids or vocabulary is None or isinstance(vocabulary, seqio.PassThroughVocabulary):
+        text = value.decode(errors="replace") if isinstance(value, bytes) else np.asarray(value, object).tolist()
+        if text != "" or not name.endswith(PRETOKENIZED):
+            print(f"  {name}: {_short(text)}")
+        return
+    ids, more = value[:_SHOWN_IDS].tolist(), " ..." if len(value) > _SHOWN_IDS else ""
+    print(f"  {name}: {len(value):,} tokens")
+    print(f"    text:   {_short(vocabulary.decode(value.tolist()))}")
+    print(f"    tokens: {' '.join(map(repr, _pieces(vocabulary, ids)))}{more}")
+    print(f"    ids:    {' '.join(map(str, ids))}{more}")
+
+
+def _short(value: Any) -> str:
+    """With `repr`, so that the data's control characters do not reach the terminal."""
+    text = repr(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + " ..."
+
+
+def _pieces(vocabulary: seqio.Vocabulary, ids: list[int]) -> list[str]:
+    if isinstance(vocabulary, HuggingFace):
+        return vocabulary.pieces(ids)
+    if isinstance(vocabulary, seqio.SentencePieceVocabulary):
+        return [vocabulary.tokenizer.id_to_piece(i) if 0 <= i < vocabulary.vocab_size else "?" for i in ids]
+    return ["<eos>" if i == vocabulary.eos_id else vocabulary.decode([i]) or f"<{i}>" for i in ids]

@@ -1,0 +1,37 @@
+"""Reads every cache of the selected tasks, and checks each checksum and count."""
+
+from absl import flags
+
+from cache_tool import selection
+from cache_tool.building import scans
+from cache_tool.engines import cores
+from cache_tool.setup import Setup
+from tasks.cache import lookup
+from tasks.cache.file_hashes import FileHashes
+from tasks.errors import TaskcacheError
+
+
+def run(values: flags.FlagValues, setup: Setup) -> None:
+    """Goes on after a bad cache, and raises at the end with all that it found."""
+    problems = []
+    workers = values.workers or cores.default_workers(cores.THREAD_BYTES)
+    for task in selection.select(values.tasks, values.excluded_tasks).tasks:
+        if not task.supports_caching:
+            continue
+        try:
+            cache = lookup.require(task)
+            # Remembering no hash, this reads every source file.
+            if change := lookup.first_change(task, cache, FileHashes({})):
+                command = lookup.command([task], cache, "--overwrite")
+                raise TaskcacheError(f"The cache of '{task.name}' is stale: {change}.\nRebuild it:  {command}")
+            for split in cache.splits:
+                scans.verify(task, cache, split, workers)
+        except TaskcacheError as error:
+            problems.append(str(error))
+            print(f"{task.name}: FAILED")
+        else:
+            print(
+                f"{task.name}: ok" + ("" if cache.manifest else " (written by seqio: whether it is stale is unchecked)")
+            )
+    if problems:
+        raise TaskcacheError("\n".join(problems))

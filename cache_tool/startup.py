@@ -1,0 +1,63 @@
+"""Imports the library quietly and quickly. For a corpus of some megabytes, the import is most of the run."""
+
+import contextlib
+import gc
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# TensorFlow and seqio import these at once, and caching seldom uses them. Keras alone takes a second.
+_DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove")
+
+
+def hiding_file() -> str | None:
+    """The user's file or folder that `import tasks` would find in place of our package, if any."""
+    ours = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "tasks", "__init__.py")
+    spec = importlib.util.find_spec("tasks")
+    return spec.origin if spec and spec.origin and not os.path.samefile(spec.origin, ours) else None
+
+
+def import_library() -> None:
+    """Imports `tasks`. In a process that has TensorFlow already, it changes nothing else."""
+    if "tensorflow" in sys.modules:
+        importlib.import_module("tasks")
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # These two log before TensorFlow reads its log level. Caching needs no GPU, and must not take a trainer's.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
+    # The collector would scan TensorFlow's objects over and over, and they all stay.
+    gc.disable()
+    with _deferred(_DEFERRED):
+        importlib.import_module("tasks")
+    gc.freeze()
+    gc.enable()
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+
+
+class _StandIn(types.ModuleType):
+    """Takes a module's place, and imports it when something of it is asked for."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+@contextlib.contextmanager
+def _deferred(names: tuple[str, ...]) -> Iterator[None]:
+    for name in names:
+        sys.modules.setdefault(name, _StandIn(name))
+    try:
+        yield
+    finally:
+        for name in names:
+            if isinstance(sys.modules.get(name), _StandIn):
+                del sys.modules[name]

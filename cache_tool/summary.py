@@ -1,0 +1,57 @@
+"""Prints what caches hold, and the shares of mixtures."""
+
+from collections.abc import Sequence
+
+import seqio
+
+from tasks import tables
+from tasks.cache import stats
+from tasks.cache.folder import Cache
+from tasks.errors import TaskcacheError
+from tasks.mixing import rates, tree
+from tasks.mixing.plan import Planner
+from tasks.reading.pipeline import Request
+
+_HEADER = ("task", "split", "examples", "tokens", "characters", "unknown", "bad rows", "status")
+_MANY_UNKNOWN = 0.02
+
+
+def show(caches: Sequence[tuple[seqio.Task, Cache | None, str]], mixtures: Sequence[seqio.Mixture]) -> None:
+    """Prints a row for each split of each task, with its status, and then each mixture."""
+    rows, remarks = [], []
+    for task, cache, status in caches:
+        if cache is None:
+            rows.append((task.name, "", "", "", "", "", "", status))
+        for split in cache.splits if cache else ():
+            assert cache
+            counts = cache.stats(split)
+            tokens = [counts[name + stats.TOKENS] for name in task.output_features if name + stats.TOKENS in counts]
+            characters = list(rates.characters_by_feature(task, counts).values())
+            written = cache.manifest.splits[split] if cache.manifest else None
+            unknown = cache.unknown_share(split)
+            sizes = (counts["examples"], sum(tokens) if tokens else None, sum(characters) if characters else None)
+            skipped = tables.number(written.skipped_rows or None) if written else ""
+            rows.append((task.name, split, *map(tables.number, sizes), tables.percent(unknown), skipped, status))
+            if unknown and unknown >= _MANY_UNKNOWN:
+                remarks.append(
+                    f"warning: {unknown:.1%} of the tokens of '{task.name}' ({split}) are unknown to its vocabulary."
+                    " The text that they stand for is lost."
+                )
+    print(tables.table(_HEADER, rows, left=(0, 1, 7)), *remarks, sep="\n")
+    for mixture in mixtures:
+        print(f"\n{_shares(mixture)}")
+
+
+def _shares(mixture: seqio.Mixture) -> str:
+    try:
+        planner = Planner(Request(split="train" if "train" in mixture.splits else min(mixture.splits)))
+        if hasattr(mixture, "phases"):
+            starts = ", ".join(f"'{member.name}' from {point:,.0f}" for point, member in mixture.phases())
+            return f"Phases '{mixture.name}', by {mixture.unit}: {starts}"
+        level = planner.resolve(mixture)
+        shares = planner.shares(level)
+    except TaskcacheError as error:
+        return str(error) if str(error).startswith("Mixture") else f"Mixture '{mixture.name}': {error}"
+    assert isinstance(level, tree.Level)
+    rows = [(name, tables.percent(share)) for name, share in sorted(shares.items())]
+    return f"Mixture '{mixture.name}'\n" + tables.table(("task", f"share of {level.unit}"), rows)

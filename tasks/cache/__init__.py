@@ -1,0 +1,1 @@
+"""The on-disk format, defined once, and its reader."""

@@ -1,0 +1,113 @@
+"""Writes a whole chunk as TFRecords of `tf.Example`.
+
+Going through protobuf and `TFRecordWriter` one example at a time costs more than half as much
+as tokenizing, and holds the GIL. Both formats are only length-prefixed bytes, so here each
+prefix is made for all examples at once, and Arrow joins the parts.
+"""
+
+import functools
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tasks import chunks
+from tasks.cache import features
+from tasks.chunks import Chunk
+
+# Protobuf tags of the length-prefixed fields 1, 2 and 3.
+_FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = _FIRST, _SECOND, _THIRD
+_TABLE_BITS = 18
+
+# A message for each example, as parts to be joined: the same bytes for all, or a column.
+_Parts = list[bytes | pa.Array]
+
+
+def records(chunk: Chunk) -> pa.Array:
+    """Each example as the bytes that a TFRecord file holds for it."""
+    entries: _Parts = []
+    for name, column in sorted(chunks.columns_of(chunk).items()):
+        values, levels = chunks.unnest(column)
+        bounds = np.arange(len(column) + 1)
+        for level, offsets in enumerate(levels):
+            if level:
+                entries += _entry(features.lengths_key(name, level - 1), pa.array(np.diff(offsets)), bounds)
+            bounds = offsets[bounds]
+        fixed = [size for size in chunks.shape_of(column.type)[0] if size is not None]
+        entries += _entry(name, values, bounds * int(np.prod(fixed)))
+    return _framed(_joined(_field(_FIRST, entries)))
+
+
+def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
+    """One entry of the map `Features.feature`; `bounds` gives each example's part of `values`."""
+    if values.type == chunks.TEXT:
+        feature = _field(_BYTES_LIST, [_grouped(_joined(_field(_FIRST, [values])), bounds)])
+    elif pa.types.is_floating(values.type):
+        floats = values.to_numpy().astype("<f4", copy=False)
+        feature = _field(_FLOAT_LIST, _field(_FIRST, [chunks.from_text_bytes(floats, bounds * 4)]))
+    else:
+        varints = _varints(values.to_numpy(zero_copy_only=False))
+        feature = _field(_INT64_LIST, _field(_FIRST, [_grouped(varints, bounds)]))
+    name = key.encode()
+    return _field(_FIRST, [_FIRST + _varints(np.array([len(name)]))[0].as_py() + name, *_field(_SECOND, feature)])
+
+
+def _field(tag: bytes, parts: _Parts) -> _Parts:
+    sizes = sum(len(part) if isinstance(part, bytes) else np.diff(chunks.text_bytes(part)[1]) for part in parts)
+    return [tag, _varints(np.asarray(sizes)), *parts]
+
+
+def _joined(parts: _Parts) -> pa.Array:
+    arguments = [pa.scalar(part, chunks.TEXT) if isinstance(part, bytes) else part for part in [*parts, b""]]
+    return pc.binary_join_element_wise(*arguments)
+
+
+def _grouped(column: pa.Array, bounds: np.ndarray) -> pa.Array:
+    """Joins the strings between each pair of bounds, without a copy."""
+    if not len(column):
+        return chunks.from_text_bytes(b"", np.zeros_like(bounds))
+    _, offsets, data = column.buffers()
+    return chunks.from_text_bytes(data, np.frombuffer(offsets, np.int64)[bounds + column.offset])
+
+
+def _varints(values: np.ndarray) -> pa.Array:
+    if values.dtype != bool and len(values) and values.min() >= 0 and values.max() < 1 << _TABLE_BITS:
+        return pc.take(_small_varints(), values, boundscheck=False)
+    return _any_varints(values)
+
+
+@functools.cache
+def _small_varints() -> pa.Array:
+    return _any_varints(np.arange(1 << _TABLE_BITS))
+
+
+def _any_varints(values: np.ndarray) -> pa.Array:
+    """Seven bits to a byte, low bits first, with the top bit set on all but the last byte."""
+    unsigned = values.astype(np.int64).view(np.uint64)
+    width = max(1, -(-int(unsigned.max(initial=0)).bit_length() // 7))
+    digits = np.empty((len(values), width), np.uint8)
+    used = np.ones((len(values), width), bool)
+    for place in range(width):
+        rest = unsigned >> np.uint64(7 * place)
+        digits[:, place] = (rest & np.uint64(0x7F)) | (rest > 0x7F) * np.uint64(0x80)
+        used[:, place] = (rest > 0) | (place == 0)
+    return chunks.from_text_bytes(digits[used], chunks.offsets_of(used.sum(axis=1)))
+
+
+def _framed(messages: pa.Array) -> pa.Array:
+    """A TFRecord is the length, its checksum, the data, and the data's checksum."""
+    lengths, which = np.unique(np.diff(chunks.text_bytes(messages)[1]), return_inverse=True)
+    lengths = _fixed_width(lengths.astype("<u8"))
+    headers = _joined([lengths, _checksums(lengths)])
+    return _joined([headers.take(which), messages, _checksums(messages)])
+
+
+def _checksums(column: pa.Array) -> pa.Array:
+    crc = np.fromiter(map(google_crc32c.value, column.to_pylist()), np.uint32, len(column))
+    return _fixed_width((((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)).astype("<u4"))
+
+
+def _fixed_width(numbers: np.ndarray) -> pa.Array:
+    return chunks.from_text_bytes(numbers, np.arange(len(numbers) + 1) * numbers.itemsize)

@@ -1,0 +1,70 @@
+"""Whole-file reads and writes through `tf.io.gfile`, which all cache I/O uses."""
+
+import contextlib
+import json
+import uuid
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tasks.errors import TaskcacheError
+
+
+def read(path: str, start: int = 0, size: int = -1) -> bytes:
+    """A file's bytes, or `size` of them from `start`. Fewer come back if the file ends."""
+    try:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            if start:
+                file.seek(start)
+            return file.read(size)
+    except tf.errors.OutOfRangeError:
+        return b""
+    except tf.errors.NotFoundError:
+        raise TaskcacheError(f"The cache file {path} is missing.") from None
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[tf.io.gfile.GFile]:
+    """A file that appears whole or not at all, also when two workers write it."""
+    aside = f"{path}-{uuid.uuid4().hex}.tmp"
+    with tf.io.gfile.GFile(aside, "wb") as file:
+        file.write(b"")  # gfile creates a file on the first write.
+        yield file
+    tf.io.gfile.rename(aside, path, overwrite=True)
+
+
+def write(path: str, data: bytes) -> None:
+    """Writes a whole file."""
+    with writing(path) as file:
+        file.write(data)
+
+
+def read_json(path: str) -> Any:
+    """A JSON file's value."""
+    try:
+        return json.loads(read(path))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise TaskcacheError(f"The cache file {path} is damaged: {error}") from None
+
+
+def write_json(path: str, value: Any) -> int:
+    """Writes JSON as seqio's tool does, and returns the file's CRC-32."""
+    data = (json.dumps(value, sort_keys=True, indent=2) + "\n").encode()
+    write(path, data)
+    return zlib.crc32(data)
+
+
+def names_in(folder: str) -> list[str]:
+    """The entries of a folder, or none if it does not exist."""
+    try:
+        return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
+    except tf.errors.NotFoundError:
+        return []
+
+
+def remove(path: str) -> None:
+    """Removes a file or a folder, if it is there."""
+    with contextlib.suppress(tf.errors.NotFoundError):
+        (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)

@@ -1,0 +1,134 @@
+"""A chunk is some thousand examples, held as one Arrow record batch with a column per feature.
+
+Data moves in chunks because Python, tf.data and Beam each cost far more per element than per
+byte. A column's type says what the feature is:
+
+    large_binary, or a number or bool      a scalar
+    large_list<T>                          a tensor with any first dimension
+    large_list<fixed_size_list<T, 3>>      a tensor of shape [None, 3]
+    large_list<large_list<T>>              a ragged tensor
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+Chunk = pa.RecordBatch
+TEXT = pa.large_binary()
+
+
+def shape_of(kind: pa.DataType) -> tuple[list[int | None], pa.DataType]:
+    """One example's shape, with None where lengths vary, and the type of its values."""
+    shape: list[int | None] = []
+    while pa.types.is_nested(kind):
+        shape.append(getattr(kind, "list_size", None))
+        kind = kind.value_type
+    return shape, kind
+
+
+def is_tokens(kind: pa.DataType) -> bool:
+    """Whether each example holds a flat sequence of integers."""
+    return pa.types.is_large_list(kind) and pa.types.is_integer(kind.value_type)
+
+
+def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Where each row starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def unnest(column: pa.Array) -> tuple[pa.Array, list[np.ndarray]]:
+    """A column's values in one flat array, and the offsets of each dimension that varies."""
+    levels = []
+    while pa.types.is_nested(column.type):
+        if pa.types.is_large_list(column.type):
+            offsets = column.offsets.to_numpy()
+            levels.append(offsets - offsets[0])
+        column = column.flatten()
+    return column, levels
+
+
+def nest(values: pa.Array, levels: Sequence[np.ndarray], inner: Sequence[int] = ()) -> pa.Array:
+    """The reverse of `unnest`; `inner` are the fixed dimensions below the ones that vary."""
+    for size in reversed(inner):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    for offsets in reversed(levels):
+        values = pa.LargeListArray.from_arrays(offsets, values)
+    return values
+
+
+def rows(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The values and offsets of a column of flat sequences."""
+    values, (offsets,) = unnest(column)
+    return values.to_numpy(zero_copy_only=False), offsets
+
+
+def from_rows(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    """A column of flat sequences."""
+    return pa.LargeListArray.from_arrays(offsets, values)
+
+
+def text_bytes(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes and offsets of a column of strings, without a copy."""
+    if not len(column):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offset_buffer, data = column.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, column.offset * 8)
+    return np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def from_text_bytes(data: np.ndarray | pa.Buffer | bytes, offsets: np.ndarray) -> pa.Array:
+    """A column of strings, without a copy."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(TEXT, len(offsets) - 1, buffers)
+
+
+def count_per_row(mask: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """How many of each row's values are marked. Fast when few are."""
+    return np.diff(np.searchsorted(np.flatnonzero(mask), offsets))
+
+
+def columns_of(chunk: Chunk) -> dict[str, pa.Array]:
+    """The chunk's columns by name."""
+    return dict(zip(chunk.schema.names, chunk.columns, strict=True))
+
+
+def with_columns(chunk: Chunk, columns: Mapping[str, pa.Array]) -> Chunk:
+    """The chunk with some columns replaced or added."""
+    return pa.record_batch({**columns_of(chunk), **columns})
+
+
+def empty(schema: pa.Schema) -> Chunk:
+    """A chunk of no examples. Running steps on it tells what they return."""
+    return pa.RecordBatch.from_pylist([], schema)
+
+
+def concat(parts: Sequence[Chunk]) -> Chunk:
+    """One chunk from one or more of the same schema."""
+    return parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+
+
+def groups(parts: Iterable[Chunk], size: int) -> Iterator[list[Chunk]]:
+    """Consecutive chunks in groups of `size` bytes or just over; the last may hold less."""
+    group: list[Chunk] = []
+    held = 0
+    for part in parts:
+        if not part.num_rows:
+            continue
+        group.append(part)
+        held += part.nbytes
+        if held >= size:
+            yield group
+            group, held = [], 0
+    if group:
+        yield group
+
+
+def resized(parts: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    """The same examples in chunks of about `size` bytes: small ones joined, large ones cut."""
+    for group in groups(parts, size):
+        chunk = concat(group)
+        step = -(-chunk.num_rows // max(1, chunk.nbytes // size))
+        yield from (chunk.slice(start, step) for start in range(0, chunk.num_rows, step))

@@ -1,0 +1,158 @@
+"""Estimates what one epoch of a task delivers at given lengths, without reading it all.
+
+The task's real steps run on a stand-in for the split. For known steps the stand-in is made-up ids
+with the lengths in the index. For foreign steps it is a fixed-seed sample, matched to those lengths.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import seqio
+
+from tasks import chunks, randomness, tf_data
+from tasks.cache import lookup, stats
+from tasks.chunks import Chunk
+from tasks.mixing import rates
+from tasks.preprocessors import steps as step_kinds
+from tasks.preprocessors import tokens
+from tasks.reading.pipeline import Pipeline, Request
+from tasks.reading.streams import no_examples
+
+_STAND_IN_EXAMPLES = 1024
+_STAND_IN_TOKENS = 2 << 20
+_SAMPLE_EXAMPLES = 16_384
+_SAMPLE_BYTES = 16 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """The means are per delivered example."""
+
+    examples: float | None  # In one epoch. None if an uncached source is too large to tell.
+    tokens: float  # With EOS and sentinels: what takes room in a row.
+    characters: float | None  # None without character counts.
+    trimmed: float  # Tokens cut off to fit the lengths.
+    lengths: dict[str, np.ndarray]  # By feature, those of some typical examples.
+
+    def mean(self, unit: str) -> float:
+        """The size of a delivered example, in one of `rates.UNITS`."""
+        return {rates.EXAMPLES: 1.0, rates.TOKENS: self.tokens, rates.CHARACTERS: self.characters or 0.0}[unit]
+
+
+def measure(task: seqio.Task, request: Request) -> Delivery:
+    """What the task delivers for the request's split and lengths; by its cache, if it has one."""
+    try:
+        cache = lookup.require(task)
+    except lookup.NotCachedError:
+        if request.use_cached and task.supports_caching:
+            raise
+        cache = None
+    can_shuffle = task.shuffle_buffer_size is not None
+    request = Request(
+        request.sequence_length, request.split, cache is not None, can_shuffle, trim=request.trim, keep=()
+    )
+    pipeline = Pipeline(task, request)
+    counts = cache.stats(request.split) if cache else {}
+    histograms = cache.index(request.split).lengths if cache and cache.manifest else {}
+    cached_tokens = {name: counts.get(name + stats.TOKENS, 0) for name in task.output_features}
+
+    result, examples = None, None
+    if pipeline.windows is not None:
+        cached = set(pipeline.windows.schema.names) & set(task.output_features)
+        if cached and cached == set(histograms) and not any(map(step_kinds.is_opaque, pipeline.steps.steps)):
+            stand_in = _made_up(task, histograms, pipeline.windows.schema)
+            # Made-up ids are all text, also where the cache has an EOS.
+            cached_tokens = {name: int(histogram.prod(axis=1).sum()) for name, histogram in histograms.items()}
+            total = counts["examples"]
+        else:
+            stand_in, complete = _head(iter(pipeline.windows.read(0, 0, 0)))
+            total = stand_in.num_rows if complete and stand_in else counts.get("examples")
+            if stand_in and histograms and not complete:
+                stand_in = _matched(stand_in, histograms)
+        if stand_in:
+            result = pipeline.counting_steps().on_chunk(stand_in, 0)
+            examples = total and total * result.num_rows / stand_in.num_rows
+    if not result:
+        # A foreign source, or a filter that the sample did not get through.
+        result, complete = _head(tf_data.drain(pipeline.stream(0)))
+        examples = result.num_rows if result and complete else None
+    if not result:
+        raise no_examples(task.name)
+    return _summarize(task, result, examples, rates.characters_by_feature(task, counts), cached_tokens)
+
+
+def _head(parts: Iterator[Chunk]) -> tuple[Chunk | None, bool]:
+    """A sample from the start, and whether it is everything."""
+    taken: list[Chunk] = []
+    for part in parts:
+        if sum(p.num_rows for p in taken) >= _SAMPLE_EXAMPLES or sum(p.nbytes for p in taken) >= _SAMPLE_BYTES:
+            return chunks.concat(taken), False
+        taken.append(part)
+    return chunks.concat(taken) if taken else None, True
+
+
+def typical_lengths(histogram: np.ndarray, count: int) -> np.ndarray:
+    """The mean lengths of `count` equally large groups of examples, shortest first."""
+    lengths, examples = histogram.T
+    seen, summed = chunks.offsets_of(examples), chunks.offsets_of(lengths * examples)
+    means = np.diff(np.interp(np.linspace(0, seen[-1], count + 1), seen, summed)) * count / seen[-1]
+    # Rounding the running sum keeps the total.
+    return np.diff(np.round(np.cumsum(means)), prepend=0).astype(np.int64)
+
+
+def _made_up(task: seqio.Task, histograms: Mapping[str, np.ndarray], schema: pa.Schema) -> Chunk:
+    examples = int(next(iter(histograms.values()))[:, 1].sum())
+    mean = sum(histogram.prod(axis=1).sum() for histogram in histograms.values()) / examples
+    count = min(examples, _STAND_IN_EXAMPLES, max(64, int(_STAND_IN_TOKENS / max(mean, 1))))
+    columns = {}
+    for name, histogram in histograms.items():
+        offsets = chunks.offsets_of(typical_lengths(histogram, count)[randomness.permutation(count, name)])
+        vocabulary = task.output_features[name].vocabulary
+        word = min({3, 4, 5} - {vocabulary.eos_id, vocabulary.pad_id})
+        values = np.full(offsets[-1], word, schema.field(name).type.value_type.to_pandas_dtype())
+        columns[name] = chunks.from_rows(values, offsets)
+    return pa.record_batch(columns)
+
+
+def _matched(sample: Chunk, histograms: Mapping[str, np.ndarray]) -> Chunk:
+    """Half the sample, chosen to have the whole split's lengths, which removes most of the sampling error."""
+    name = max(histograms, key=lambda name: histograms[name].prod(axis=1).sum())
+    lengths = np.diff(sample.column(name).offsets.to_numpy())
+    by_length = np.argsort(lengths, kind="stable")
+    wanted = np.sort(typical_lengths(histograms[name], max(1, sample.num_rows // 2)))
+    low, high = (np.searchsorted(lengths[by_length], wanted, side) for side in ("left", "right"))
+    # Examples of one length take turns.
+    places = low + (np.arange(len(wanted)) - np.searchsorted(wanted, wanted)) % np.maximum(high - low, 1)
+    return sample.take(np.sort(by_length[np.minimum(places, len(lengths) - 1)]))
+
+
+def _summarize(
+    task: seqio.Task,
+    result: Chunk,
+    examples: float | None,
+    characters: Mapping[str, int],
+    cached_tokens: Mapping[str, int],
+) -> Delivery:
+    per_token = {name: count / cached_tokens[name] for name, count in characters.items() if cached_tokens.get(name)}
+    overall = sum(characters.values()) / max(1, sum(cached_tokens.values()))
+    lengths, text = {}, 0.0
+    for name, column in chunks.columns_of(result).items():
+        if name not in task.output_features or not chunks.is_tokens(column.type):
+            continue
+        ids, offsets = chunks.rows(column)
+        lengths[name] = np.diff(offsets)
+        vocabulary = task.output_features[name].vocabulary
+        is_text = (ids != vocabulary.eos_id) & (ids != vocabulary.pad_id)
+        if vocabulary.extra_ids:
+            is_text &= ids < vocabulary.vocab_size - vocabulary.extra_ids
+        text += np.count_nonzero(is_text) * per_token.get(name, overall)
+    count = result.num_rows
+    trimmed = result.column(tokens.TRIMMED).to_numpy().sum() / count if tokens.TRIMMED in result.schema.names else 0.0
+    mean_tokens = sum(int(part.sum()) for part in lengths.values()) / count
+    mean_characters = text / count if per_token else None
+    if characters and not per_token and examples:
+        # Text was cached and is tokenized later: all of it arrives, but for the part that is trimmed.
+        mean_characters = sum(characters.values()) / examples * (1 - trimmed / max(mean_tokens + trimmed, 1))
+    return Delivery(examples, mean_tokens, mean_characters, float(trimmed), lengths)

@@ -1,0 +1,230 @@
+"""Turns a mixture's rates into shares, and shares into the rates at which examples are drawn."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import seqio
+
+from tasks.cache import lookup
+from tasks.errors import TaskcacheError
+from tasks.mixing import delivery, formulas, rates, tree
+from tasks.mixing.tree import Level
+from tasks.preprocessors.steps import peel
+from tasks.reading.pipeline import Request
+
+_SEQIO_RATES = (seqio.mixing_rate_num_examples, seqio.mixing_rate_num_characters)
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A stretch of training with one set of rates."""
+
+    name: str
+    start: float  # Examples delivered before it, by all hosts together.
+    rates: dict[str, float]  # Each task's share of the examples.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that the schedule needs."""
+
+    tasks: list[seqio.Task]  # Those that are drawn in some phase, by name.
+    phases: list[Phase]
+
+
+class Planner:
+    """Plans for one split and set of lengths, measuring each task at most once."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._tasks: dict[str, seqio.Task] = {}
+        self._deliveries: dict[tuple[str, str], delivery.Delivery] = {}
+        self._sizes: dict[tuple[str, str, str], float] = {}
+        self._weights: dict[int, tuple[Level, list[tuple[seqio.Task | Level, float]]]] = {}
+
+    def plan(self, provider: tree.Provider) -> Plan:
+        """The plan of a task, a mixture, or phases of them."""
+        phases: list[Phase] = []
+        previous = 0.0
+        for point, member in getattr(provider, "phases", lambda: [(0, provider)])():
+            mean = self.mean(phases[-1].rates, provider.unit, f"Phases '{provider.name}'") if phases else 1.0
+            start = phases[-1].start + (point - previous) / mean if phases else 0.0
+            phases.append(Phase(member.name, start, self.example_rates(self.resolve(member))))
+            previous = point
+        drawn = sorted({name for phase in phases for name in phase.rates})
+        return Plan([self._tasks[name] for name in drawn], phases)
+
+    def resolve(self, provider: tree.Provider) -> seqio.Task | Level:
+        """A task, or the tree of a mixture."""
+        root = provider if isinstance(provider, seqio.Task) else tree.resolve(provider, self.request.split)
+        for task in _tasks_of(root):
+            if self._tasks.setdefault(task.name, task) is not task:
+                raise TaskcacheError(f"Mixture '{provider.name}' holds two different tasks named '{task.name}'.")
+        return root
+
+    def shares(self, member: seqio.Task | Level) -> dict[str, float]:
+        """Each task's target share: the product of its shares at each level, each in that level's unit."""
+        if not isinstance(member, Level):
+            return {member.name: 1.0}
+        return _blend([(self.shares(child), weight) for child, weight in self.weigh(member)])
+
+    def example_rates(self, member: seqio.Task | Level) -> dict[str, float]:
+        """Each task's share of the examples that gives every member its share of its level's unit."""
+        if not isinstance(member, Level):
+            return {member.name: 1.0}
+        weighed = [(self.example_rates(child), weight) for child, weight in self.weigh(member)]
+        if len(weighed) > 1:
+            asker = f"Mixture '{member.name}'"
+            weighed = [(child, weight / self.mean(child, member.unit, asker)) for child, weight in weighed]
+        return _blend(weighed)
+
+    def delivery(self, name: str, split: str | None = None) -> delivery.Delivery:
+        """What a task delivers."""
+        key = name, split or self.request.split
+        if key not in self._deliveries:
+            self._deliveries[key] = delivery.measure(self._tasks[name], dataclasses.replace(self.request, split=key[1]))
+        return self._deliveries[key]
+
+    def mean(self, example_rates: dict[str, float], unit: str, asker: str) -> float:
+        """The mean size in `unit` of examples drawn at these rates."""
+        if unit == rates.EXAMPLES:
+            return 1.0
+        if unit == rates.CHARACTERS:
+            self._total([self._tasks[name] for name in example_rates], unit, self.request.split, asker)
+        for name in example_rates:
+            if not self.delivery(name).mean(unit):
+                raise TaskcacheError(f"{asker} counts {unit}, but '{name}' delivers none.")
+        return sum(rate * self.delivery(name).mean(unit) for name, rate in example_rates.items())
+
+    def weigh(self, level: Level) -> list[tuple[seqio.Task | Level, float]]:
+        """The level's members whose rate is above 0."""
+        if id(level) not in self._weights:
+            self._check_sizes_known(level)
+            if any(isinstance(rate, rates.UniMax) for _, rate in level.members) and tree.is_ours(level.mixture):
+                values = self._unimax(level)
+            else:
+                values = [self._rate(level, member, rate) for member, rate in level.members]
+            weights = [
+                (m, tree.checked(level.mixture, m.name, v)) for (m, _), v in zip(level.members, values, strict=True)
+            ]
+            if not any(weight for _, weight in weights):
+                raise tree.all_zero(level.mixture, [member.name for member, _ in weights])
+            self._weights[id(level)] = level, [(member, weight) for member, weight in weights if weight]
+        return self._weights[id(level)][1]
+
+    def _check_sizes_known(self, level: Level) -> None:
+        """Raises one error for all the tasks that the same command would mend."""
+        unknown: dict[tuple[str, str | None], list[seqio.Task]] = collections.defaultdict(list)
+        first: rates.UnknownSizeError | None = None
+        for member, rate in level.members:
+            for task in _tasks_of(member) if isinstance(rate, rates.Rate) else ():
+                try:
+                    self._total([task], rate.unit, self._split(level, rate), f"Mixture '{level.name}'", rate.defined_in)
+                except rates.UnknownSizeError as error:
+                    first = first or error
+                    unknown[rate.unit, error.cache and error.cache.root].append(task)
+        if first is None:
+            return
+        (unit, _), tasks = next(iter(unknown.items()))
+        if len(tasks) == 1:
+            raise first
+        flags = ["--enable_char_counts"] if unit == rates.CHARACTERS else []
+        command = lookup.command(tasks, first.cache, *flags, defined_in=getattr(level.mixture, "defined_in", None))
+        raise TaskcacheError(
+            f"Mixture '{level.name}' weighs tasks by {unit}, but '{tasks[0].name}' and {len(tasks) - 1} more are"
+            f" {first.problem}.\n{'Add them' if first.cache else 'Cache them'}:  {command}"
+        )
+
+    def _split(self, level: Level, rate: rates.Rate) -> str:
+        return rate.split or (self.request.split if tree.is_ours(level.mixture) else "train")
+
+    def _total(
+        self, tasks: Sequence[seqio.Task], unit: str, split: str, asker: str, module: str | None = None
+    ) -> float:
+        for task in tasks:
+            if (task.name, unit, split) not in self._sizes:
+                self._sizes[task.name, unit, split] = rates.size(task, unit, split, asker, module)
+        return sum(self._sizes[task.name, unit, split] for task in tasks)
+
+    def _rate(self, level: Level, member: seqio.Task | Level, rate: Any) -> Any:
+        if isinstance(rate, rates.BySize):
+            return rate.of_size(self._total(_tasks_of(member), rate.unit, self._split(level, rate), ""))
+        if not callable(rate):
+            return rate
+        if peel(rate)[0] in _SEQIO_RATES:
+            return _seqio_rate(rate, _tasks_of(member), f"Mixture '{level.name}'")
+        return rate(member.mixture if isinstance(member, Level) else member)
+
+    def _unimax(self, level: Level) -> list[float]:
+        rate = next(rate for _, rate in level.members if isinstance(rate, rates.UniMax))
+        for member, other in level.members:
+            if not isinstance(other, rates.UniMax) or other.budget != rate.budget:
+                raise TaskcacheError(
+                    f"Mixture '{level.name}' divides one budget by UniMax, but '{member.name}' has the rate {other!r}."
+                    " Give all members UniMax with the same budget."
+                )
+        caps = np.array([other.max_epochs * self._deliverable(member, other.split) for member, other in level.members])
+        if rate.budget > caps.sum() * (1 + 1e-9):
+            raise TaskcacheError(
+                f"Mixture '{level.name}' has a UniMax budget of {rate.budget:,.0f} characters, but its members deliver"
+                f" at most {int(caps.sum() + 1e-6):,} with max_epochs={rate.max_epochs}. Lower the budget or raise max_epochs."
+            )
+        return formulas.unimax(caps, rate.budget).tolist()
+
+    def _deliverable(self, member: seqio.Task | Level, split: str) -> float:
+        """The characters that a member delivers before any of its tasks begins a second epoch."""
+        if not isinstance(member, Level) and not self.request.sequence_length:
+            return self._total([member], rates.CHARACTERS, split, "")
+        example_rates = self.example_rates(member)
+        deliveries = {name: self.delivery(name, split) for name in example_rates}
+        draws = min((deliveries[name].examples or 0) / rate for name, rate in example_rates.items())
+        return draws * sum(rate * deliveries[name].mean(rates.CHARACTERS) for name, rate in example_rates.items())
+
+
+def _tasks_of(member: seqio.Task | Level) -> list[seqio.Task]:
+    return list(dict.fromkeys(member.tasks())) if isinstance(member, Level) else [member]
+
+
+def _blend(parts: list[tuple[dict[str, float], float]]) -> dict[str, float]:
+    total = sum(weight for _, weight in parts)
+    blended: dict[str, float] = collections.defaultdict(float)
+    for shares, weight in parts:
+        for name, share in shares.items():
+            blended[name] += share * weight / total
+    return dict(blended)
+
+
+class _Pooled:
+    """Some tasks, as seqio's own rate functions see one: with their stats summed."""
+
+    def __init__(self, tasks: list[seqio.Task], asker: str, unit: str) -> None:
+        self._tasks, self._asker, self._unit = tasks, asker, unit
+        self.name = self.cache_dir = asker
+
+    def get_cached_stats(self, split: str) -> "_Pooled":
+        self._split = split
+        return self
+
+    def __getitem__(self, key: str) -> float:
+        sizes = [rates.size(task, self._unit, self._split, self._asker) for task in self._tasks]
+        if key == "examples":
+            return sum(sizes)
+        counts = {task.name: lookup.require(task).stats(self._split) for task in self._tasks}
+        for name, stats in counts.items():
+            if key not in stats:
+                raise TaskcacheError(
+                    f"{self._asker} weighs '{name}' by '{key}', but its stats have only {sorted(stats)}."
+                )
+        return sum(stats[key] for stats in counts.values())
+
+
+def _seqio_rate(rate: Callable[[Any], float], tasks: list[seqio.Task], asker: str) -> float:
+    """seqio's own rate, for a mixture too, and with our errors."""
+    function, keywords = peel(rate)
+    if not keywords.get("fallback_to_num_input_examples", True):
+        for task in tasks:
+            lookup.require(task)
+    return rate(_Pooled(tasks, asker, rates.EXAMPLES if function is _SEQIO_RATES[0] else rates.CHARACTERS))

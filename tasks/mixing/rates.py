@@ -1,0 +1,157 @@
+"""The rate functions, and a task's size in each unit."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import seqio
+
+from tasks.cache import lookup, stats
+from tasks.cache.folder import Cache
+from tasks.definition import Definition
+from tasks.errors import TaskcacheError
+from tasks.mixing import formulas
+
+EXAMPLES, TOKENS, CHARACTERS = UNITS = ("examples", "tokens", "characters")
+
+
+class UnknownSizeError(TaskcacheError):
+    """Caching would tell the size. `cache` is the one that is there, if any."""
+
+    def __init__(self, message: str, problem: str, cache: Cache | None) -> None:
+        super().__init__(message)
+        self.problem, self.cache = problem, cache
+
+
+def characters_by_feature(task: seqio.Task, counts: Mapping[str, int]) -> dict[str, int]:
+    """Source characters where they were counted: detokenizing loses what the vocabulary lacks."""
+    found = {
+        name: counts.get(name + stats.SOURCE_CHARS, counts.get(name + stats.CHARS)) for name in task.output_features
+    }
+    return {name: count for name, count in found.items() if count is not None}
+
+
+def size(task: seqio.Task, unit: str, split: str, asker: str, defined_in: str | None = None) -> float:
+    """How many of `unit` one epoch of a task holds, before the steps after its cache.
+
+    Args:
+        task: any seqio task.
+        unit: one of `UNITS`.
+        split: the split to count.
+        asker: who weighs the task, for errors, as "Mixture 'pretrain'".
+        defined_in: a module that defines the task, for the command in errors.
+    """
+    needed_by = f"{asker} weighs tasks by {unit}, but "
+    flags = ["--enable_char_counts"] if unit == CHARACTERS else []
+    try:
+        cache = lookup.require(task, needed_by, flags, defined_in)
+    except lookup.NotCachedError as error:
+        known = task.num_input_examples(split) if unit == EXAMPLES else None
+        if known is not None and math.isfinite(known):
+            return known
+        if not task.supports_caching:
+            raise
+        raise UnknownSizeError(str(error), "not cached", None) from None
+    counts = cache.stats(split)
+    if unit == EXAMPLES:
+        return counts["examples"]
+    if unit == TOKENS:
+        found = [counts[name + stats.TOKENS] for name in task.output_features if name + stats.TOKENS in counts]
+    else:
+        found = list(characters_by_feature(task, counts).values())
+    if found:
+        return sum(found)
+    if unit == TOKENS:
+        raise TaskcacheError(f"{needed_by}the cache of '{task.name}' holds no tokens. Tokenize before the cache.")
+    if not stats.countable_features(task.output_features, cache.info(split)):
+        raise TaskcacheError(f"{needed_by}no cached output feature of '{task.name}' is text or decodes to text.")
+    raise UnknownSizeError(
+        f"{needed_by}'{task.name}' was cached without character counts.\n"
+        f"Add them:  {lookup.command([task], cache, *flags, defined_in=defined_in)}",
+        "cached without character counts",
+        cache,
+    )
+
+
+class Rate(Definition):
+    """A rate with a unit."""
+
+    unit: ClassVar[str]
+    split: str | None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
+
+
+class BySize(Rate):
+    """`min(size * scale, maximum) ** (1 / temperature)`.
+
+    Args:
+        temperature: 1 weighs by size; higher values move towards equal shares.
+        maximum: sizes above this count as this much.
+        scale: multiplies the size.
+        split: the split whose size counts. By default the one being read; "train" in a plain `seqio.Mixture`.
+    """
+
+    def __init__(
+        self, temperature: float = 1.0, maximum: float | None = None, scale: float = 1.0, split: str | None = None
+    ) -> None:
+        _check_positive(self, temperature=temperature, maximum=1 if maximum is None else maximum, scale=scale)
+        self.temperature, self.maximum, self.scale, self.split = temperature, maximum, scale, split
+
+    def of_size(self, total: float) -> float:
+        """The rate of a member of this size."""
+        return formulas.tempered(total, self.temperature, self.maximum, self.scale)
+
+    def __call__(self, member: seqio.Task | seqio.Mixture) -> float:
+        tasks: Sequence[seqio.Task] = seqio.get_subtasks(member)
+        return self.of_size(
+            sum(size(task, self.unit, self.split or "train", repr(self), self.defined_in) for task in tasks)
+        )
+
+
+class Examples(BySize):
+    """Weighs by cached examples, or by the source's size if the task is not cached and the source knows it."""
+
+    unit = EXAMPLES
+
+
+class Tokens(BySize):
+    """Weighs by the cached tokens of all output features."""
+
+    unit = TOKENS
+
+
+class Characters(BySize):
+    """Weighs by the characters of all output features, which `--enable_char_counts` counts."""
+
+    unit = CHARACTERS
+
+
+class UniMax(Rate):
+    """Gives members equal parts of a budget, except that none is repeated more than `max_epochs` times.
+
+    Args:
+        budget: how many characters the model will receive in all.
+        max_epochs: how often a member's characters, less any that are trimmed, may be delivered.
+        split: the split whose size counts.
+    """
+
+    unit = CHARACTERS
+
+    def __init__(self, budget: float, max_epochs: float = 1, split: str = "train") -> None:
+        _check_positive(self, budget=budget, max_epochs=max_epochs)
+        self.budget, self.max_epochs, self.split = budget, max_epochs, split
+
+    def __call__(self, member: seqio.Task | seqio.Mixture) -> float:
+        raise TaskcacheError(
+            f"UniMax needs all members at once, and a plain seqio.Mixture asks for '{member.name}' alone."
+            " Use tasks.Mixture."
+        )
+
+
+def _check_positive(rate: Rate, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, numbers.Real) or not float(value) > 0:
+            raise TaskcacheError(f"{type(rate).__name__}: {name} must be a number above 0, but is {value!r}.")

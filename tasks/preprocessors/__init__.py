@@ -1,0 +1,15 @@
+"""Preprocessors to list beside seqio's own. Each runs on whole chunks."""
+
+from tasks.preprocessors.objectives import concatenate, prefix_lm, span_corruption
+from tasks.preprocessors.steps import per_example
+from tasks.preprocessors.tokens import append_eos_and_fit, split_long, tokenize_text
+
+__all__ = [
+    "append_eos_and_fit",
+    "concatenate",
+    "per_example",
+    "prefix_lm",
+    "span_corruption",
+    "split_long",
+    "tokenize_text",
+]

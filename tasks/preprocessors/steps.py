@@ -1,0 +1,267 @@
+"""Tells the kinds of preprocessor apart, and runs each on a chunk or on a dataset.
+
+A *known* step has a function that does its work on a whole chunk. Any other seqio preprocessor
+is *foreign*, and sees one example at a time through tf.data. A foreign step is *per-example* if
+it treats each example alone, so that the data can be cut anywhere; others may skip, batch or
+deduplicate, and must see their input whole and in order.
+"""
+
+import dataclasses
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import seqio
+import tensorflow as tf
+
+from tasks import chunks, randomness, seqio_private, tf_data
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError
+
+Preprocessor = Callable[..., tf.data.Dataset]
+ChunkFunction = Callable[..., Chunk]
+
+# `seqio.map_seed_manager` keeps the next seed in a global.
+SEED_LOCK = threading.RLock()
+
+_KNOWN: dict[Preprocessor, ChunkFunction] = {}
+_TOKENIZERS: set[ChunkFunction] = set()
+_WRAPPED: weakref.WeakKeyDictionary[Preprocessor, Preprocessor] = weakref.WeakKeyDictionary()
+_DECLARED: weakref.WeakSet[Preprocessor] = weakref.WeakSet()
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """What a chunk function that takes `turn` is told about one call."""
+
+    seed: int = 0
+    carry: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON to leave for the next call.
+    last: bool = True  # Whether no call follows.
+
+
+class NeedsTensorFlowError(TaskcacheError):
+    """Raised by a known step for features that only seqio's own code can handle."""
+
+
+def spells(original: Preprocessor, tokenizes: bool = False) -> Callable[[ChunkFunction], ChunkFunction]:
+    """Declares that a chunk function does what a preprocessor does, with the same keywords."""
+
+    def register(function: ChunkFunction) -> ChunkFunction:
+        _KNOWN[original] = function
+        if tokenizes:
+            _TOKENIZERS.add(function)
+        return function
+
+    return register
+
+
+def chunk_step(function: ChunkFunction) -> Preprocessor:
+    """Makes a seqio preprocessor of a chunk function, which may take a `Turn` as `turn`."""
+    signature = inspect.signature(function)
+    seeded = "turn" in signature.parameters
+
+    def preprocessor(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        def apply(chunk: Chunk, seed: int) -> Chunk:
+            return function(chunk, *args, **kwargs, **({"turn": Turn(seed)} if seeded else {}))
+
+        return tf_data.map_chunks(dataset, apply, seeded)
+
+    _, *parameters = (p for p in signature.parameters.values() if p.name != "turn")
+    dataset = inspect.Parameter("dataset", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    functools.update_wrapper(preprocessor, function)
+    preprocessor.__signature__ = signature.replace(parameters=[dataset, *parameters])  # type: ignore[attr-defined]
+    _KNOWN[preprocessor] = function
+    return preprocessor
+
+
+def per_example(step: Preprocessor) -> Preprocessor:
+    """Declares that a preprocessor treats each example alone: it may map, filter or multiply them.
+
+    Its input can then be cut anywhere, to cache one large file in parallel or to resume at once.
+    A `seqio.map_over_dataset` step is per-example already.
+    """
+
+    @functools.wraps(step)
+    def declared(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        return step(dataset, *args, **kwargs)
+
+    if isinstance(step, functools.partial):
+        return functools.partial(per_example(step.func), *step.args, **step.keywords)
+    _DECLARED.add(declared)
+    runs_like(declared, step)
+    return declared
+
+
+def runs_like(wrapper: Preprocessor, step: Preprocessor) -> None:
+    """Declares that a wrapper treats examples exactly as the foreign step that it wraps."""
+    _WRAPPED[wrapper] = step
+
+
+def peel(step: Any) -> tuple[Any, dict[str, Any]]:
+    """A function and the keywords bound to it. A user's wrapper stays on: it may do anything."""
+    keywords: dict[str, Any] = {}
+    while type(step) is functools.partial and not step.args:
+        keywords = {**step.keywords, **keywords}
+        step = step.func
+    return step, keywords
+
+
+def chunk_function(step: Preprocessor) -> ChunkFunction | None:
+    """The function behind a known step, without the step's keywords; None for a foreign step."""
+    function, _ = peel(step)
+    return _KNOWN.get(function) if inspect.isfunction(function) else None
+
+
+def is_tokenizer(step: Preprocessor) -> bool:
+    """Whether the step is one of the spellings of tokenizing."""
+    return chunk_function(step) in _TOKENIZERS
+
+
+def is_per_example(step: Preprocessor) -> bool:
+    """Whether the step's input can be cut anywhere."""
+    return not may_filter(step) or any(function in _DECLARED for function in _layers(step))
+
+
+def is_seeded_map(step: Preprocessor) -> bool:
+    """Whether seqio hands the step a seed for each example."""
+    return any(map(seqio_private.is_seeded_map, _layers(step)))
+
+
+def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
+    function = peel(step)[0]
+    while inspect.isfunction(function):
+        yield function
+        function = _WRAPPED.get(function)
+
+
+def is_opaque(step: Preprocessor) -> bool:
+    """Whether the step may read or drop any feature, and not only the output features."""
+    return chunk_function(step) is None or peel(step)[0] is seqio.preprocessors.rekey
+
+
+def may_filter(step: Preprocessor) -> bool:
+    """Whether the step might leave no example."""
+    return chunk_function(step) is None and not any(map(seqio_private.is_map, _layers(step)))
+
+
+def around_cache(task: seqio.Task) -> tuple[list[Preprocessor], list[Preprocessor]]:
+    """A task's steps before and after its cache. Without a cache, all come after."""
+    try:
+        steps = list(task.preprocessors)
+    except ValueError as error:
+        raise TaskcacheError(str(error)) from None
+    for index, step in enumerate(steps):
+        if isinstance(step, seqio.CacheDatasetPlaceholder):
+            return steps[:index], steps[index + 1 :]
+    return [], steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """Consecutive preprocessors, with the arguments that seqio passes to those that take them."""
+
+    steps: Sequence[Preprocessor]
+    output_features: Mapping[str, seqio.Feature]
+    sequence_length: Mapping[str, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, part: slice) -> "Steps":
+        return dataclasses.replace(self, steps=self.steps[part])
+
+    @property
+    def per_example(self) -> bool:
+        """Whether all the steps are."""
+        return all(map(is_per_example, self.steps))
+
+    def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
+        """How many leading steps run on chunks of this schema, and the schema after them."""
+        chunk = chunks.empty(schema)
+        for index, function in enumerate(self._chunk_functions):
+            if function is None:
+                return index, chunk.schema
+            try:
+                chunk = function(chunk, Turn())
+            except NeedsTensorFlowError:
+                return index, chunk.schema
+        return len(self), chunk.schema
+
+    def on_chunk(self, chunk: Chunk, seed: int, carried: dict[str, Any] | None = None, last: bool = False) -> Chunk:
+        """Applies the steps to one chunk.
+
+        Args:
+            chunk: the examples.
+            seed: for the random steps.
+            carried: what steps left from the chunk before, by step; changed in place. None if this chunk stands alone.
+            last: whether no chunk follows, so that steps must give up what they carry.
+        """
+        index = 0
+        while index < len(self):
+            step_seed = randomness.seed_of(seed, index) >> 8
+            stop = index + 1
+            if function := self._chunk_functions[index]:
+                carry = dict((carried or {}).pop(str(index), {}))
+                try:
+                    chunk = function(chunk, Turn(step_seed, carry, last or carried is None))
+                except NeedsTensorFlowError:
+                    pass
+                else:
+                    if carry and carried is not None:
+                        carried[str(index)] = carry
+                    index = stop
+                    continue
+            while stop < len(self) and self._chunk_functions[stop] is None:
+                stop += 1
+            dataset = self[index:stop].on_dataset(tf_data.from_chunk(chunk), step_seed)
+            parts = list(tf_data.to_chunks(dataset))
+            if not parts:
+                return chunk.slice(0, 0)
+            chunk, index = chunks.concat(parts), stop
+        return chunk
+
+    def on_dataset(self, dataset: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
+        """Applies the steps as seqio does, except that it tokenizes in chunks where it can."""
+        with SEED_LOCK, seqio.map_seed_manager(seed):
+            for step, function in zip(self.steps, self._chunk_functions, strict=True):
+                if function and is_tokenizer(step):
+                    try:
+                        dataset = tf_data.map_chunks(dataset, functools.partial(_with_seed, function), seeded=False)
+                        continue
+                    except (NeedsTensorFlowError, tf_data.UnchunkableError):
+                        pass
+                dataset = self._with_arguments(step)(dataset)
+        return dataset
+
+    def _with_arguments(self, step: Any) -> Any:
+        return seqio.utils.add_kwargs_to_transform(
+            step, sequence_length=self.sequence_length, output_features=self.output_features
+        )
+
+    @functools.cached_property
+    def _chunk_functions(self) -> list[Callable[[Chunk, Turn], Chunk] | None]:
+        return [self._bind(step) for step in self.steps]
+
+    def _bind(self, step: Preprocessor) -> Callable[[Chunk, Turn], Chunk] | None:
+        function = chunk_function(step)
+        if function is None:
+            return None
+        takes = _parameters(function)
+        offered = {"sequence_length": self.sequence_length, "output_features": self.output_features}
+        keywords = {**{name: value for name, value in offered.items() if name in takes}, **peel(step)[1]}
+        if "turn" in takes:
+            return lambda chunk, turn: function(chunk, turn=turn, **keywords)
+        return lambda chunk, turn: function(chunk, **keywords)
+
+
+def _with_seed(function: Callable[[Chunk, Turn], Chunk], chunk: Chunk, seed: int) -> Chunk:
+    return function(chunk, Turn(seed))
+
+
+@functools.cache
+def _parameters(function: ChunkFunction) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

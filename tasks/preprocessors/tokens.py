@@ -1,0 +1,207 @@
+"""The known steps that turn text into sequences of a given length, seqio's spellings included."""
+
+import inspect
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import seqio
+import tensorflow as tf
+
+from tasks import chunks
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError, suggestion
+from tasks.preprocessors.steps import NeedsTensorFlowError, chunk_step, spells
+from tasks.vocabularies.batches import batch_encoder
+
+Features = Mapping[str, seqio.Feature]
+Lengths = Mapping[str, int] | None
+
+PRETOKENIZED = "_pretokenized"
+# If a chunk has this column, the steps that trim add to it the tokens that they cut from each example.
+TRIMMED = "\0trimmed"
+
+
+@spells(seqio.preprocessors.rekey)
+def _rekey(chunk: Chunk, key_map: Mapping[str, str | None] | None = None) -> Chunk:
+    if not key_map:
+        return chunk
+    columns = chunks.columns_of(chunk)
+    for old in key_map.values():
+        if old and old not in columns:
+            raise TaskcacheError(
+                f"rekey asks for '{old}', but examples have {list(columns)}.{suggestion(old, columns)}"
+            )
+    blank = pa.repeat(pa.scalar(b"", chunks.TEXT), chunk.num_rows)
+    return pa.record_batch({new: columns[old] if old else blank for new, old in key_map.items()})
+
+
+@spells(seqio.preprocessors.tokenize, tokenizes=True)
+def _tokenize(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True, with_eos: bool = False) -> Chunk:
+    changed = {}
+    for name, column in chunks.columns_of(chunk).items():
+        if name not in output_features:
+            continue
+        feature = output_features[name]
+        if copy_pretokenized:
+            changed[name + PRETOKENIZED] = column
+        if type(feature.vocabulary) is not seqio.PassThroughVocabulary:
+            encode = batch_encoder(feature.vocabulary)
+            if encode is None or column.type != chunks.TEXT:
+                raise NeedsTensorFlowError(f"Feature '{name}' is not one string, or its vocabulary takes no batches.")
+            column = encode(column)
+        changed[name] = _with_eos(name, column, feature) if with_eos and feature.add_eos else column
+    return chunks.with_columns(chunk, changed)
+
+
+@spells(seqio.preprocessors.tokenize_and_append_eos, tokenizes=True)
+def _tokenize_and_append_eos(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True) -> Chunk:
+    return _tokenize(chunk, output_features, copy_pretokenized, with_eos=True)
+
+
+@spells(seqio.preprocessors.append_eos)
+def _append_eos(chunk: Chunk, output_features: Features) -> Chunk:
+    return _append_eos_after_trim(chunk, output_features, None)
+
+
+@spells(seqio.preprocessors.append_eos_after_trim)
+def _append_eos_after_trim(chunk: Chunk, output_features: Features, sequence_length: Lengths = None) -> Chunk:
+    for name in chunk.schema.names:
+        if name in output_features and output_features[name].add_eos:
+            length = (sequence_length or {}).get(name)
+            if length is not None and chunks.is_tokens(chunk.schema.field(name).type):
+                chunk = _cut(chunk, name, length - 1)
+            chunk = chunks.with_columns(chunk, {name: _with_eos(name, chunk.column(name), output_features[name])})
+    return chunk
+
+
+def trim(dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths) -> tf.data.Dataset:
+    """The step that ends every task in seqio: cuts each output feature to its length."""
+    return seqio.utils.trim_dataset(dataset, sequence_length, output_features)
+
+
+@spells(trim)
+def _trim(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
+    for field in chunk.schema:
+        length = (sequence_length or {}).get(field.name)
+        if field.name in output_features and length is not None and pa.types.is_nested(field.type):
+            if not isinstance(length, int):
+                raise NeedsTensorFlowError(f"Feature '{field.name}' is not trimmed along its first dimension alone.")
+            chunk = _cut(chunk, field.name, length)
+    return chunk
+
+
+def count_trimmed(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """On chunks, starts the column `TRIMMED`."""
+    return dataset
+
+
+@spells(count_trimmed)
+def _count_trimmed(chunk: Chunk) -> Chunk:
+    return chunks.with_columns(chunk, {TRIMMED: pa.array(np.zeros(chunk.num_rows, np.int64))})
+
+
+def tokenize_text(
+    dataset: tf.data.Dataset, output_features: Features, copy_pretokenized: bool = True
+) -> tf.data.Dataset:
+    """Like `seqio.preprocessors.tokenize`, but leaves alone the features that are not text."""
+    texts = [name for name, spec in dataset.element_spec.items() if getattr(spec, "dtype", None) == tf.string]
+    return seqio.preprocessors.tokenize(dataset, _to_tokenize(output_features, texts), copy_pretokenized)
+
+
+@spells(tokenize_text, tokenizes=True)
+def _tokenize_text(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True) -> Chunk:
+    texts = [field.name for field in chunk.schema if chunks.shape_of(field.type)[1] == chunks.TEXT]
+    return _tokenize(chunk, _to_tokenize(output_features, texts), copy_pretokenized)
+
+
+def _to_tokenize(output_features: Features, texts: list[str]) -> Features:
+    return {
+        name: feature
+        for name, feature in output_features.items()
+        if name in texts and not isinstance(feature.vocabulary, seqio.PassThroughVocabulary)
+    }
+
+
+@chunk_step
+def split_long(chunk: Chunk, sequence_length: Lengths, feature: str = "targets") -> Chunk:
+    """Cuts a long example into several of at most `sequence_length[feature]` tokens, losing none.
+
+    Each piece repeats the example's other features. Only the first has the `_pretokenized` text,
+    which would otherwise take memory as the square of the length.
+    """
+    length = (sequence_length or {}).get(feature)
+    if length is None:
+        return chunk
+    values, offsets = chunks.rows(token_column(chunk, feature, "split_long"))
+    pieces = np.maximum(1, -(-np.diff(offsets) // length))
+    if not len(pieces) or pieces.max() == 1:
+        return chunk
+    origin = np.repeat(np.arange(len(pieces)), pieces)
+    place = np.arange(len(origin)) - chunks.offsets_of(pieces)[origin]
+    columns = {}
+    for name, column in chunks.columns_of(chunk).items():
+        if name == feature:
+            columns[name] = chunks.from_rows(values, np.append(offsets[origin] + place * length, offsets[-1]))
+        elif name == feature + PRETOKENIZED and column.type == chunks.TEXT:
+            columns[name] = column.take(pa.array(origin, mask=place > 0)).fill_null(b"")
+        elif name == TRIMMED:
+            columns[name] = pa.array(column.to_numpy()[origin] * (place == 0))
+        else:
+            columns[name] = column.take(origin)
+    return pa.record_batch(columns)
+
+
+def append_eos_and_fit(
+    dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths
+) -> tf.data.Dataset:
+    """Appends EOS and fits examples to their lengths: splits them if they have only `targets`, else trims."""
+    if _is_targets_only(output_features):
+        return split_long(seqio.preprocessors.append_eos(dataset, output_features), sequence_length)
+    return seqio.preprocessors.append_eos_after_trim(dataset, output_features, sequence_length)
+
+
+@spells(append_eos_and_fit)
+def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
+    if _is_targets_only(output_features):
+        return inspect.unwrap(split_long)(_append_eos(chunk, output_features), sequence_length)
+    return _append_eos_after_trim(chunk, output_features, sequence_length)
+
+
+def _is_targets_only(output_features: Features) -> bool:
+    targets = output_features.get("targets")
+    return len(output_features) == 1 and targets is not None and targets.rank == 1 and targets.dtype.is_integer
+
+
+def token_column(chunk: Chunk, name: str, step: str) -> pa.Array:
+    """The column that `step` works on, which must hold token ids."""
+    if name not in chunk.schema.names:
+        raise TaskcacheError(f"{step} needs the feature '{name}', but examples have {chunk.schema.names}.")
+    column = chunk.column(name)
+    if not chunks.is_tokens(column.type):
+        raise TaskcacheError(f"{step} needs '{name}' to be a flat sequence of ids. Put it after tokenizing.")
+    return column
+
+
+def _cut(chunk: Chunk, name: str, length: int) -> Chunk:
+    """Keeps the first `length` items of a feature."""
+    column = chunk.column(name)
+    lengths = np.diff(column.offsets.to_numpy())
+    if lengths.max(initial=0) <= length:
+        return chunk
+    kept = np.minimum(lengths, length)
+    keep = np.repeat(np.tile([True, False], len(kept)), np.stack([kept, lengths - kept], axis=1).ravel())
+    changed = {name: pa.LargeListArray.from_arrays(chunks.offsets_of(kept), column.flatten().filter(keep))}
+    if TRIMMED in chunk.schema.names:
+        changed[TRIMMED] = pa.array(chunk.column(TRIMMED).to_numpy() + lengths - kept)
+    return chunks.with_columns(chunk, changed)
+
+
+def _with_eos(name: str, column: pa.Array, feature: seqio.Feature) -> pa.Array:
+    if not chunks.is_tokens(column.type):
+        raise NeedsTensorFlowError(f"Cannot append EOS to '{name}', which is not a flat sequence of ids.")
+    eos_id = feature.vocabulary.eos_id
+    if eos_id is None or eos_id < 0:
+        raise TaskcacheError(f"The vocabulary of '{name}' has no EOS. Give the feature add_eos=False.")
+    values, offsets = chunks.rows(column)
+    return chunks.from_rows(np.insert(values, offsets[1:], eos_id), offsets + np.arange(len(offsets)))

@@ -1,0 +1,218 @@
+"""Decides how a task, ours or a plain seqio one, is read: how far in chunks, and from where in tf.data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import pyarrow as pa
+import seqio
+import tensorflow as tf
+
+from tasks import randomness, seqio_private, tf_data
+from tasks.cache import lookup
+from tasks.errors import TaskcacheError, suggestion
+from tasks.preprocessors import steps as step_kinds
+from tasks.preprocessors import tokens
+from tasks.preprocessors.steps import Steps
+from tasks.reading.streams import DatasetStream, WindowStream, no_examples
+from tasks.reading.windows import Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
+from tasks.sources.base import FileSource
+
+_PIECE_BYTES = 256 << 10
+_IN_MEMORY_EXAMPLES = 10_000
+# A step may need several small epochs to give its first example, as one that batches does.
+_PROBE_EXAMPLES = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `get_dataset`, the seed apart."""
+
+    sequence_length: Mapping[str, Any] | None = None
+    split: str = "train"
+    use_cached: bool = False
+    shuffle: bool = True
+    shard_info: seqio.ShardInfo | None = None
+    num_epochs: int | None = 1
+    trim: bool = True
+    shuffle_buffer_size: int | None = None
+    try_in_mem_cache: bool = True
+    keep: Collection[str] | None = None  # The features that the caller will use; None for all.
+    count_trimmed: bool = False
+    is_preview: bool = False  # Reads the source even of a task that requires its cache.
+
+    def __post_init__(self) -> None:
+        if self.num_epochs == -1:  # As `Dataset.repeat` takes it.
+            object.__setattr__(self, "num_epochs", None)
+        if self.num_epochs is not None and self.num_epochs < 0:
+            raise TaskcacheError(f"num_epochs must be None or a count, but is {self.num_epochs}.")
+        for name, length in (self.sequence_length or {}).items():
+            if isinstance(length, int | float) and (length < 1 or not isinstance(length, int)):
+                raise TaskcacheError(f"The length of '{name}' must be a whole number, 1 or more, but is {length}.")
+
+    @property
+    def host(self) -> Host:
+        """The caller's place among the hosts."""
+        return Host(self.shard_info.index, self.shard_info.num_shards) if self.shard_info else Host()
+
+
+class Pipeline:
+    """One task's way from its cache or source to finished examples."""
+
+    def __init__(self, task: seqio.Task, request: Request, from_task: bool = False) -> None:
+        """`from_task` says that the task's own `get_dataset` is the caller, and must not be called back."""
+        self.task, self.request = task, request
+        # A subclass that changes how it is read must be asked for its examples.
+        overridden = type(task).get_dataset.__module__ not in (seqio.Task.__module__, "tasks.task")
+        self._asks_task = not from_task and (overridden or seqio_private.overrides_reading(task))
+        self._use_cached = request.use_cached and task.supports_caching
+        if task.requires_caching and not request.use_cached and not request.is_preview:
+            raise TaskcacheError(f"Task '{task.name}' requires caching, but was called with use_cached=False.")
+        if request.shuffle and task.shuffle_buffer_size is None and not task.source.performs_internal_shuffling:
+            raise TaskcacheError(f"Shuffling is disallowed for Task '{task.name}': its shuffle_buffer_size is None.")
+        self._buffer = task.shuffle_buffer_size and (request.shuffle_buffer_size or task.shuffle_buffer_size)
+        self._before, self._after = step_kinds.around_cache(task)
+        if request.trim and request.sequence_length:
+            self._after.append(tokens.trim)
+        self._shuffle = request.shuffle
+        self.cache = lookup.require(task) if self._use_cached and not self._asks_task else None
+        if self.cache is None and request.split not in task.splits:
+            splits = list(task.splits)
+            raise TaskcacheError(
+                f"Task '{task.name}' has no split '{request.split}', only {splits}.{suggestion(request.split, splits)}"
+            )
+        self.steps = self._steps([*([] if self.cache else self._before), *self._after])
+        self.windows = self._windows()
+
+    @property
+    def seeks(self) -> bool:
+        """Whether a stream resumes without replay."""
+        return self.windows is not None and self.windows.seeks and self.steps.per_example
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema | None:
+        """The finished examples' schema, if every step runs on chunks."""
+        if self.windows is None:
+            return None
+        count, schema = self.steps.known_prefix(self.windows.schema)
+        return schema if count == len(self.steps) else None
+
+    def stream(self, seed: int, state: Any = None) -> tf_data.Stream:
+        """The examples, in chunks."""
+        if self.windows is None or not self.steps.per_example:
+            return DatasetStream(self.dataset(seed), state)
+        steps = self.counting_steps() if self.request.count_trimmed else self.steps
+        return self._window_stream(steps, self.request.num_epochs, seed, state)
+
+    def counting_steps(self) -> Steps:
+        """The steps, made to count the tokens that are trimmed after the last foreign one."""
+        steps = list(self.steps.steps)
+        start = max((index + 1 for index, step in enumerate(steps) if step_kinds.is_opaque(step)), default=0)
+        return self._steps([*steps[:start], tokens.count_trimmed, *steps[start:]])
+
+    def dataset(self, seed: int | None) -> tf.data.Dataset:
+        """The examples, one at a time."""
+        task, request = self.task, self.request
+        if self._asks_task:
+            return task.get_dataset(
+                request.sequence_length,
+                split=request.split,
+                use_cached=request.use_cached,
+                shuffle=request.shuffle,
+                seed=seed,
+                shard_info=request.shard_info,
+                num_epochs=request.num_epochs,
+                trim_output_features=request.trim,
+            )
+        dataset, steps = self._start(seed)
+        if request.num_epochs is None and any(map(step_kinds.may_filter, steps.steps)):
+            self._check_not_emptied(seed)
+        own_seed = None if seed is None else randomness.seed_of(seed, task.name, request.host.index) >> 8
+        dataset = steps.on_dataset(dataset, own_seed)
+        self.validate(dataset.element_spec)
+        if self._shuffle and self._buffer and (self.windows is None or any(map(step_kinds.may_filter, steps.steps))):
+            dataset = dataset.shuffle(self._buffer, seed=own_seed)
+        if request.num_epochs is None and self.windows is None:
+            dataset = tf_data.ending_in_error(dataset, str(no_examples(task.name)))
+        return dataset
+
+    def validate(self, spec: Mapping[str, tf.TypeSpec]) -> None:
+        """Raises unless examples of this spec have the task's output features."""
+        seqio_private.validate(self.task, spec)
+        if check := getattr(self.task, "check_default_features", None):
+            check(spec)
+
+    def _steps(self, steps: list[step_kinds.Preprocessor]) -> Steps:
+        return Steps(steps, self.task.output_features, self.request.sequence_length)
+
+    def _windows(self) -> Windows | None:
+        task, request = self.task, self.request
+        if self.cache:
+            unused = []
+            if request.keep is not None and not any(map(step_kinds.is_opaque, self._after)):
+                copies = (name + tokens.PRETOKENIZED for name in task.output_features)
+                unused = [name for name in copies if name not in request.keep]
+            if self.cache.manifest:
+                return IndexedWindows(self.cache, request.split, request.host, self._buffer or 0, unused)
+            return unindexed_windows(self.cache, request.split, request.host, unused)
+        source = task.source
+        # Steps that seqio would give the source's own order must get it here too.
+        on_source = self._steps(self._before if task.supports_caching else self._after)
+        if not isinstance(source, FileSource) or not on_source.per_example or self._asks_task:
+            return None
+        self._shuffle = source.shuffles(request.split, request.shuffle)
+        files = source.files(request.split)
+        return PieceWindows(
+            source.pieces(files, _PIECE_BYTES),
+            sum(file.size for file in files),
+            functools.partial(source.read, request.split),
+            source.schema,
+            request.host,
+            source.pool_size if self._shuffle else None,
+        )
+
+    def _window_stream(self, steps: Steps, epochs: int | None, seed: int, state: Any) -> WindowStream:
+        assert self.windows is not None
+        return WindowStream(self.task.name, self.windows, steps, self._shuffle, seed, epochs, state)
+
+    def _start(self, seed: int | None) -> tuple[tf.data.Dataset, Steps]:
+        """All epochs, as far as they get without foreign steps after the cache, and the steps that remain."""
+        if self.windows is None:
+            return self._source_epochs(seed), self._steps(self._after)
+        count, schema = self.steps.known_prefix(self.windows.schema)
+        open_stream: Callable[[int, Any], WindowStream]
+        open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
+        return tf_data.from_stream(open_stream, schema, seed), self.steps[count:]
+
+    def _source_epochs(self, seed: int | None) -> tf.data.Dataset:
+        request, host, before = self.request, self.request.host, self._steps(self._before)
+        source = self.task.source if request.shuffle else seqio_private.in_file_order(self.task.source)
+        any_way = source.supports_arbitrary_sharding and not isinstance(source, FileSource)
+        by_source = host.count == 1 or any_way or len(source.list_shards(request.split)) >= host.count
+        if not by_source:
+            # Hosts take turns at the examples, so all must see them in one order, whatever their seeds.
+            seed = 0
+        dataset = source.get_dataset(
+            split=request.split,
+            shuffle=request.shuffle and by_source,
+            seed=seed if seqio_private.takes_seed(source) else None,
+            shard_info=request.shard_info if by_source else None,
+        )
+        size = source.num_input_examples(request.split) if request.try_in_mem_cache else None
+        if size and size < _IN_MEMORY_EXAMPLES:
+            dataset = dataset.cache()
+        if by_source:
+            own_seed = None if seed is None else randomness.seed_of(seed, host.index) >> 8
+            return before.on_dataset(dataset, own_seed).repeat(request.num_epochs)
+        if any(map(step_kinds.may_filter, before.steps)):
+            return before.on_dataset(dataset, 0).repeat(request.num_epochs).shard(host.count, host.index)
+        return before.on_dataset(dataset.repeat(request.num_epochs).shard(host.count, host.index), host.index << 16)
+
+    def _check_not_emptied(self, seed: int | None) -> None:
+        """A filter that passes nothing would wait for ever on endless epochs, so try it on a few."""
+        once = dataclasses.replace(self.request, num_epochs=1, shard_info=None, shuffle=False, try_in_mem_cache=False)
+        epoch, steps = Pipeline(self.task, once, from_task=True)._start(seed)
+        probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
+        if not any(True for _ in probe.take(1)):
+            raise no_examples(self.task.name)

@@ -1,0 +1,121 @@
+"""The two kinds of `Stream` over one task: of windows, and of any tf.data dataset."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tasks import chunks, randomness, tf_data
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError
+from tasks.preprocessors import steps as step_kinds
+from tasks.preprocessors.steps import Steps
+from tasks.reading.windows import Windows, shuffled
+
+# A foreign step is traced anew for each chunk, so tiny epochs go through it together.
+_FOREIGN_ROWS = 2048
+
+
+def no_examples(task: str) -> TaskcacheError:
+    """The error that takes the place of an endless wait."""
+    return TaskcacheError(f"Task '{task}' gives no examples: its source is empty, or its preprocessors drop them all.")
+
+
+class WindowStream:
+    """A task's windows, epoch after epoch, through per-example steps.
+
+    The state is `[epoch, window, examples taken of it]`, and then what the steps carried into it.
+    """
+
+    def __init__(
+        self, name: str, windows: Windows, steps: Steps, shuffle: bool, seed: int, epochs: int | None, state: Any
+    ) -> None:
+        self._name, self._windows, self._steps, self._epochs = name, windows, steps, epochs
+        self._seed = randomness.seed_of(seed, name, windows.host.index)
+        self._order_seed = self._seed if shuffle else None
+        epoch, window, self._taken, *carried = state or (0, 0, 0)
+        self._place: list[Any] = [epoch, window, *carried]
+        self._results = self._run(epoch, window, carried[0] if carried else {})
+        self._chunk: Chunk | None = None
+
+    def take(self, limit: int) -> Chunk | None:
+        while self._chunk is None or self._taken >= self._chunk.num_rows:
+            result = next(self._results, None)
+            if result is None:
+                return None
+            self._taken = self._taken if self._chunk is None else 0
+            self._place, self._chunk = result
+        part = self._chunk.slice(self._taken, min(limit, self._chunk.num_rows))
+        self._taken += part.num_rows
+        return part
+
+    def state(self) -> list[Any]:
+        return [*self._place[:2], self._taken, *self._place[2:]]
+
+    def _run(self, epoch: int, window: int, carried: dict[str, Any]) -> Iterator[tuple[list[Any], Chunk]]:
+        foreign = not all(map(step_kinds.chunk_function, self._steps.steps))
+        inputs = self._inputs(epoch, window)
+        fruitful_epoch, fruitless_rows = epoch, 0
+        for epoch, window, chunk in inputs:  # noqa: B020
+            place = [epoch, window, *([dict(carried)] if carried else [])]
+            parts, last_epoch = [chunk], epoch
+            while foreign and sum(part.num_rows for part in parts) < _FOREIGN_ROWS:
+                more = next(inputs, None) if sum(part.nbytes for part in parts) < 1 << 20 else None
+                if more is None:
+                    break
+                last_epoch = more[0]
+                parts.append(more[2])
+            chunk = chunks.concat(parts)
+            result = self._steps.on_chunk(chunk, randomness.seed_of(self._seed, epoch, window), carried)
+            if result.num_rows != chunk.num_rows and last_epoch == epoch:
+                # Spread the pieces of one document.
+                result = shuffled(result, self._order_seed, epoch, window, "pieces")
+            if result.num_rows:
+                fruitful_epoch, fruitless_rows = last_epoch, 0
+            else:
+                fruitless_rows += chunk.num_rows
+                # A random filter may leave nothing of a few small epochs.
+                every_part_seen = last_epoch - fruitful_epoch > self._windows.host.count
+                if self._epochs is None and every_part_seen and fruitless_rows > 10_000:
+                    raise no_examples(self._name)
+            yield place, result
+        if carried and self._epochs is not None:
+            place = [self._epochs, 0, dict(carried)]
+            yield place, self._steps.on_chunk(chunks.empty(self._windows.schema), self._seed, carried, last=True)
+
+    def _inputs(self, first_epoch: int, first_window: int) -> Iterator[tuple[int, int, Chunk]]:
+        empty_epochs = 0
+        for epoch in itertools.count(first_epoch) if self._epochs is None else range(first_epoch, self._epochs):
+            start = first_window if epoch == first_epoch else 0
+            empty_epochs += 1
+            for window, chunk in enumerate(self._windows.read(epoch, start, self._order_seed), start):
+                empty_epochs = 0
+                yield epoch, window, chunk
+            if self._epochs is None and empty_epochs > self._windows.host.count:
+                raise no_examples(self._name)
+
+
+class DatasetStream:
+    """A dataset's examples. The state is their count, and resuming replays that many."""
+
+    def __init__(self, dataset: tf.data.Dataset, state: Any) -> None:
+        self._taken = state or 0
+        # Threads of its own, because this may itself run on one of tf.data's.
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = 0
+        self._chunks = tf_data.to_chunks(dataset.skip(self._taken).with_options(options))
+        self._rest: Chunk | None = None
+
+    def take(self, limit: int) -> Chunk | None:
+        if self._rest is None or not self._rest.num_rows:
+            self._rest = next(self._chunks, None)
+        if self._rest is None:
+            return None
+        part = self._rest.slice(0, min(limit, self._rest.num_rows))
+        self._rest = self._rest.slice(part.num_rows)
+        self._taken += part.num_rows
+        return part
+
+    def state(self) -> int:
+        return self._taken

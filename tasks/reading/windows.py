@@ -1,0 +1,204 @@
+"""Cuts one host's part of an epoch into windows: the examples that are shuffled together.
+
+Which examples a host gets depends on the epoch alone, never on a seed, so hosts that pass
+different seeds still get disjoint parts.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from tasks import chunks, randomness
+from tasks.cache.decoding import Parser
+from tasks.cache.folder import Cache
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError
+
+WINDOW_BYTES = 2 << 20
+# A window grows to hold a task's `shuffle_buffer_size` examples, up to this many bytes for each.
+_BYTES_PER_BUFFERED_EXAMPLE = 32 << 10
+# Up to this size, every host reads all pieces to get an exactly equal part.
+_SHARED_READ_BYTES = 1 << 30
+_OPEN_PIECES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """One of the processes that divide a split."""
+
+    index: int = 0
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.index < self.count:
+            raise TaskcacheError(f"shard_info needs 0 <= index < num_shards, but has {self.index} of {self.count}.")
+
+    def turn(self, epoch: int) -> int:
+        """Which part is this host's. Parts rotate, so that a host with an empty one gets its turn."""
+        return (self.index + epoch) % self.count
+
+    def part(self, total: int, epoch: int) -> tuple[int, int]:
+        """This host's range of `total` items."""
+        turn = self.turn(epoch)
+        return total * turn // self.count, total * (turn + 1) // self.count
+
+
+class Windows(Protocol):
+    """A split, as one host reads it."""
+
+    schema: pa.Schema
+    host: Host
+    seeks: bool  # Whether starting at a late window costs no more than at the first.
+
+    def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
+        """An epoch's windows from number `start` on; shuffled unless `seed` is None."""
+
+
+class IndexedWindows:
+    """Windows of whole blocks, from a cache with an index."""
+
+    seeks = True
+
+    def __init__(self, cache: Cache, split: str, host: Host, buffer: int, without: Sequence[str] = ()) -> None:
+        self.host = host
+        self._cache = cache
+        self._parse = Parser(cache.info(split), without)
+        self.schema = self._parse.schema
+        self._shards = list(cache.shards(split))
+        self._blocks = cache.index(split).blocks
+        self._starts = chunks.offsets_of(self._blocks["examples"])
+        total_bytes = int(self._blocks["bytes"].sum())
+        per_example = min(total_bytes // int(self._starts[-1]), _BYTES_PER_BUFFERED_EXAMPLE)
+        self._window_bytes = max(WINDOW_BYTES, buffer * per_example)
+        self._fits_one_window = total_bytes <= self._window_bytes
+
+    def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
+        low, high = self.host.part(int(self._starts[-1]), epoch)
+        if self._fits_one_window:
+            if start == 0 and low < high:
+                yield shuffled(self._everything.slice(low, high - low), seed, epoch, 0)
+            return
+        first, stop = np.searchsorted(self._starts, low, side="right") - 1, np.searchsorted(self._starts, high)
+        order = np.arange(first, stop if low < high else first)
+        if seed is not None:
+            order = order[randomness.permutation(len(order), seed, epoch, "blocks")]
+        window_of = chunks.offsets_of(self._blocks["bytes"][order])[:-1] // self._window_bytes
+        bounds = np.append(np.flatnonzero(np.diff(window_of, prepend=-1)), len(order))
+        for number in range(start, len(bounds) - 1):
+            messages = self._messages(order[bounds[number] : bounds[number + 1]], low, high)
+            if seed is not None:
+                messages = [messages[i] for i in randomness.permutation(len(messages), seed, epoch, number).tolist()]
+            yield self._parse(messages)
+
+    @functools.cached_property
+    def _everything(self) -> Chunk:
+        return self._parse(self._messages(range(len(self._blocks)), 0, int(self._starts[-1])))
+
+    def _messages(self, blocks: Iterable[int], low: int, high: int) -> list[bytes]:
+        messages = []
+        for number in blocks:
+            block, start = self._blocks[number], int(self._starts[number])
+            messages += self._cache.block(self._shards[block["shard"]], block)[max(low - start, 0) : high - start]
+        return messages
+
+
+class PieceWindows:
+    """Windows from pieces that can be read only from their start, and whose rows nobody has counted."""
+
+    seeks = False
+
+    def __init__(
+        self,
+        pieces: Sequence[Any],
+        total_bytes: int,
+        read: Callable[[Any], Iterator[Chunk]],
+        schema: pa.Schema,
+        host: Host,
+        window_examples: int | None = None,
+        check_count: Callable[[int], None] | None = None,
+    ) -> None:
+        """`check_count` gets the number of rows after each epoch in which all pieces were read."""
+        self.schema, self.host = schema, host
+        self._pieces, self._read, self._check_count = pieces, read, check_count
+        self._window_examples = window_examples
+        self._divides_pieces = host.count > 1 and total_bytes > _SHARED_READ_BYTES and len(pieces) >= host.count
+
+    def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
+        parts = self._own_rows(epoch, seed)
+        if self._window_examples:
+            windows = _counted(parts, self._window_examples)
+        else:
+            windows = map(chunks.concat, chunks.groups(parts, WINDOW_BYTES * (1 if seed is None else 2)))
+        for number, window in itertools.islice(enumerate(windows), start, None):
+            yield shuffled(window, seed, epoch, number)
+
+    def _own_rows(self, epoch: int, seed: int | None) -> Iterator[Chunk]:
+        pieces, host = self._pieces, self.host
+        if self._divides_pieces:
+            pieces, host = pieces[slice(*host.part(len(pieces), epoch))], Host()
+        if seed is not None:
+            # Hosts that share pieces must count the rows in one order, whatever their seeds.
+            order = randomness.permutation(len(pieces), seed if host.count == 1 else 0, epoch, "pieces")
+            pieces = [pieces[i] for i in order]
+        rows = 0
+        for part in _interleaved(map(self._read, pieces), 1 if seed is None else _OPEN_PIECES):
+            own = np.arange((host.turn(epoch) - rows) % host.count, part.num_rows, host.count)
+            rows += part.num_rows
+            yield part if host.count == 1 else part.take(own)
+        if self._check_count and not self._divides_pieces:
+            self._check_count(rows)
+
+
+def unindexed_windows(cache: Cache, split: str, host: Host, without: Sequence[str] = ()) -> PieceWindows:
+    """Windows from a cache that seqio wrote."""
+    parse = Parser(cache.info(split), without)
+    shards = cache.shards(split)
+    examples = cache.stats(split)["examples"]
+
+    def check_count(rows: int) -> None:
+        if rows != examples:
+            raise cache.damaged(cache.folder, f"holds {rows:,} examples of '{split}', and its stats say {examples:,}")
+
+    def read(shard: str) -> Iterator[Chunk]:
+        return map(parse, cache.scan(shard))
+
+    return PieceWindows(list(shards), sum(shards.values()), read, parse.schema, host, check_count=check_count)
+
+
+def shuffled(chunk: Chunk, seed: int | None, *labels: randomness.Label) -> Chunk:
+    """The chunk's examples in a random order; as they are if `seed` is None."""
+    return chunk if seed is None else chunk.take(randomness.permutation(chunk.num_rows, seed, *labels))
+
+
+def _interleaved(readers: Iterator[Iterator[Chunk]], width: int) -> Iterator[Chunk]:
+    """A chunk from each of `width` readers in turn; a new reader takes the place of one that ends."""
+    active = collections.deque(itertools.islice(readers, width))
+    while active:
+        reader = active.popleft()
+        part = next(reader, None)
+        if part is None:
+            active.extend(itertools.islice(readers, 1))
+        else:
+            yield part
+            active.append(reader)
+
+
+def _counted(parts: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    """Chunks of exactly `size` examples, but for the last."""
+    held: list[Chunk] = []
+    count = 0
+    for part in parts:
+        while count + part.num_rows >= size:
+            yield chunks.concat([*held, part.slice(0, size - count)])
+            part, held, count = part.slice(size - count), [], 0
+        if part.num_rows:
+            held.append(part)
+            count += part.num_rows
+    if held:
+        yield chunks.concat(held)

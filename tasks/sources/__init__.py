@@ -1,0 +1,1 @@
+"""`seqio.DataSource`s that read the user's files in chunks."""

@@ -1,0 +1,168 @@
+"""Reads a text file, or a byte range of one, as blocks of whole lines in UTF-8."""
+
+import codecs
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from tasks.errors import TaskcacheError
+from tasks.sources import files
+from tasks.sources.files import File
+
+MAX_EXAMPLE_BYTES = 64 << 20
+BLOCK_BYTES = 1 << 20
+
+_LINE_END = re.compile(rb"\r\n?|\n")
+# Starts of files that would otherwise pass for UTF-8 with a few bad rows.
+_NOT_UTF8 = {
+    re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"): "is UTF-32: give encoding='utf-32'",
+    re.compile(rb"\xff\xfe|\xfe\xff"): "is UTF-16: give encoding='utf-16'",
+    re.compile(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]"): "looks like UTF-16: give encoding='utf-16-le' or 'utf-16-be'",
+    re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd"): "is compressed: end its name with .gz or .zst",
+    re.compile(rb"PK\x03\x04|\xfd7zX"): "is an archive or a workbook, not text",
+}
+# Undecodable bytes become bytes that are not UTF-8, so that one check finds the line for every encoding.
+codecs.register_error("taskcache", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Whole lines. Every line end is \\n, and the file's last line may lack one."""
+
+    data: bytes
+    first_line: Callable[[], int]  # Counted from 1. It may read the file, so it is for errors alone.
+
+    def place(self, index: int) -> Callable[[], str]:
+        """Names the block's line of that index, when called."""
+        return lambda: f"line {self.first_line() + index}"
+
+
+def canonical(encoding: str) -> str:
+    """Python's own name for an encoding."""
+    try:
+        name = codecs.lookup(encoding).name
+    except LookupError:
+        raise TaskcacheError(f"Unknown encoding '{encoding}'. Give one of Python's, such as 'cp1252'.") from None
+    return "utf-8" if name == "utf-8-sig" else name
+
+
+def too_long(path: str, line: int | None = None) -> TaskcacheError:
+    """The error for an example over the limit."""
+    where = f"{path}, line {line}" if line else path
+    return TaskcacheError(f"{where}: an example is larger than the limit of {MAX_EXAMPLE_BYTES >> 20} MiB. Split it.")
+
+
+def decodes(data: bytes) -> bool:
+    """Whether the bytes are UTF-8."""
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def undecodable(encoding: str) -> str:
+    """The cause to give for a row that `decodes` refused."""
+    return f"the bytes are not valid {encoding}; if the file has another encoding, name it with encoding="
+
+
+def whole(file: File, encoding: str) -> Iterator[Block]:
+    """All of a file, in order."""
+    line = 1
+    pending: list[bytes] = []
+    for data in _as_utf8(file, encoding):
+        # A last \r waits, because its \n may come with the next read.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+        if sum(map(len, pending)) + (_line_length(data) if end else len(data) - 1) > MAX_EXAMPLE_BYTES:
+            raise too_long(file.path, line)
+        if end:
+            block = _normal(b"".join([*pending, data[:end]]))
+            yield Block(block, functools.partial(int, line))
+            line += block.count(b"\n")
+            pending = []
+        pending.append(data[end:])
+    if rest := _normal(b"".join(pending)):
+        yield Block(rest, lambda: line)
+
+
+def within(file: File, start: int, stop: int) -> Iterator[Block]:
+    """The lines of an uncompressed UTF-8 file that begin in a range of its bytes."""
+    with files.opened(file.path) as raw, files.explained(file.path):
+        _check_start(file, raw.read(4))
+        # The byte before the range tells whether a line begins at its start.
+        raw.seek(max(start - 1, 0))
+        data = raw.read(stop - raw.tell())
+        if raw.tell() != stop:
+            raise TaskcacheError(f"'{file.path}' became shorter while it was being read.")
+        if start:
+            end = _LINE_END.search(data)
+            if end is None or end.end() == len(data):
+                return
+            start, data = start - 1 + end.end(), data[end.end() :]
+        else:
+            data = data.removeprefix(codecs.BOM_UTF8)
+        first_line = functools.cache(functools.partial(_line_at, file, start))
+        begun = len(data) - max(data.rfind(b"\n"), data.rfind(b"\r")) - 1
+        if begun:
+            rest = _rest_of_line(raw, MAX_EXAMPLE_BYTES - begun)
+            if rest is None:
+                raise too_long(file.path, first_line() + _normal(data).count(b"\n"))
+            data += rest
+    yield Block(_normal(data), first_line)
+
+
+def _rest_of_line(raw: IO[bytes], limit: int) -> bytes | None:
+    parts = []
+    size = 1 << 14
+    while data := raw.read(size):
+        parts.append(data[: _line_length(data)])
+        limit -= len(parts[-1])
+        if limit < 0:
+            return None
+        if len(parts[-1]) < len(data):
+            break
+        size = min(size * 4, 4 * BLOCK_BYTES)
+    return b"".join(parts)
+
+
+def _line_length(data: bytes) -> int:
+    return min((at for at in (data.find(b"\n"), data.find(b"\r")) if at >= 0), default=len(data))
+
+
+def _line_at(file: File, offset: int) -> int:
+    line, last = 1, b""
+    for data in files.stream(file, BLOCK_BYTES):
+        data = data[:offset]
+        line += _normal(data).count(b"\n") - (last == b"\r" and data[:1] == b"\n")
+        offset, last = offset - len(data), data[-1:]
+        if offset <= 0:
+            break
+    return line
+
+
+def _normal(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _check_start(file: File, start: bytes) -> None:
+    for signature, advice in _NOT_UTF8.items():
+        if signature.match(start):
+            raise TaskcacheError(f"{file.path}, line 1: the file is not UTF-8 text. It {advice}.")
+
+
+def _as_utf8(file: File, encoding: str) -> Iterator[bytes]:
+    parts = files.stream(file, BLOCK_BYTES)
+    first = next(parts, b"")
+    if encoding == "utf-8":
+        _check_start(file, first)
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from parts
+        return
+    if first.startswith(codecs.BOM_UTF8):
+        raise TaskcacheError(f"{file.path}, line 1: the file begins with UTF-8's mark, but encoding='{encoding}'.")
+    texts = codecs.iterdecode(itertools.chain([first], parts), encoding, "taskcache")
+    with files.explained(file.path):
+        for index, text in enumerate(texts):
+            yield (text if index else text.removeprefix("\ufeff")).encode(errors="surrogateescape")

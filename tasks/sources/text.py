@@ -1,0 +1,92 @@
+"""Plain text files, and the base of the other formats that hold an example on each line."""
+
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+
+from tasks import chunks
+from tasks.chunks import Chunk
+from tasks.sources import lines
+from tasks.sources.base import BadRows, FileSource, Piece, cut_bytes
+from tasks.sources.files import File, Files, Path
+
+
+class LineSource(FileSource):
+    """A source that can be cut at any line end."""
+
+    encoding: str
+
+    def _cut(self, file: File, size: int) -> list[Piece]:
+        if file.compression or self.encoding != "utf-8" or file.size <= size:
+            return super()._cut(file, size)
+        return cut_bytes(file, size)
+
+    def _blocks(self, piece: Piece) -> Iterator[lines.Block]:
+        return lines.within(piece.file, *piece.span) if piece.span else lines.whole(piece.file, self.encoding)
+
+
+class Text(LineSource):
+    """Text files, with each line, or each file, as one example. Blank ones are left out.
+
+    Args:
+        files: `{split: glob or list of globs}`; a bare glob means "train".
+        feature: the name that the text gets.
+        whole_files: whether a file is one example, without its last line ends.
+        folder: where relative globs start; by default, the working folder.
+        encoding: the files' encoding.
+        holdout: `{split: fraction}` to set aside from "train", by a hash of each example.
+        on_bad_row: "error", or "skip" to leave out and count what cannot be decoded.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        feature: str = "targets",
+        whole_files: bool = False,
+        *,
+        folder: Path | None = None,
+        encoding: str = "utf-8",
+        holdout: Mapping[str, float] | None = None,
+        on_bad_row: str = "error",
+    ) -> None:
+        super().__init__(files, folder, holdout, on_bad_row)
+        self.feature, self.whole_files, self.encoding = feature, whole_files, lines.canonical(encoding)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema({self.feature: chunks.TEXT})
+
+    def _cut(self, file: File, size: int) -> list[Piece]:
+        return [Piece(file, file.size)] if self.whole_files else super()._cut(file, size)
+
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+        if self.whole_files:
+            batches: Iterator[list[bytes]] = iter([self._document(piece, bad_rows)])
+        else:
+            batches = (self._lines(block, bad_rows) for block in self._blocks(piece))
+        for texts in batches:
+            column = pa.array([text for text in texts if text and not text.isspace()], chunks.TEXT)
+            yield pa.record_batch({self.feature: column})
+
+    def _lines(self, block: lines.Block, bad_rows: BadRows) -> list[bytes]:
+        texts = block.data.split(b"\n")
+        if not lines.decodes(block.data):
+            for index, text in enumerate(texts):
+                if not lines.decodes(text):
+                    bad_rows.add(block.place(index), lines.undecodable(self.encoding))
+                    texts[index] = b""
+        return texts
+
+    def _document(self, piece: Piece, bad_rows: BadRows) -> list[bytes]:
+        parts = []
+        size = 0
+        for block in self._blocks(piece):
+            size += len(block.data)
+            if size > lines.MAX_EXAMPLE_BYTES:
+                raise lines.too_long(piece.file.path)
+            if not lines.decodes(block.data):
+                first_bad = [*map(lines.decodes, block.data.split(b"\n"))].index(False)
+                bad_rows.add(block.place(first_bad), lines.undecodable(self.encoding))
+                return []
+            parts.append(block.data)
+        return [b"".join(parts).rstrip(b"\n")]

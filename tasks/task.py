@@ -1,0 +1,179 @@
+"""A `seqio.Task` with defaults, which reads in chunks and refuses a stale cache."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import seqio
+import tensorflow as tf
+
+from tasks import default_features, seqio_private, vocabularies
+from tasks.cache import lookup, stats
+from tasks.cache.folder import Cache
+from tasks.definition import Definition
+from tasks.errors import TaskcacheError
+from tasks.preprocessors import tokens
+from tasks.preprocessors.steps import Preprocessor, peel
+from tasks.reading.pipeline import Pipeline, Request
+from tasks.sources.base import FileSource
+
+
+class Task(Definition, seqio.Task):
+    """Examples from a source, and the steps that make token sequences of them.
+
+    The arguments are seqio's, with these differences:
+
+    Args:
+        output_features: seqio's mapping, or a list of names to tokenize with `vocabulary`. By
+            default, `inputs` and `targets`, as far as the examples have them.
+        preprocessors: the whole list, as in seqio. By default the task tokenizes, caches and
+            appends EOS; it then splits long examples if it has only `targets`, and else trims.
+        vocabulary: a `seqio.Vocabulary`, or a name that `tasks.vocabulary` takes.
+    """
+
+    family: Any = None  # The `TaskPerFile` that made this task.
+
+    def __init__(
+        self,
+        name: str,
+        source: seqio.DataSource,
+        output_features: Mapping[str, seqio.Feature] | Sequence[str] | None = None,
+        preprocessors: Sequence[Preprocessor] | None = None,
+        postprocess_fn: Callable[..., Any] | None = None,
+        metric_fns: Sequence[Callable[..., Any]] | None = None,
+        metric_objs: Sequence[Any] | None = None,
+        shuffle_buffer_size: int | None = seqio.SHUFFLE_BUFFER_SIZE,
+        source_info: seqio.SourceInfo | None = None,
+        *,
+        vocabulary: seqio.Vocabulary | str | os.PathLike[str] | None = None,
+    ) -> None:
+        _check_arguments(name, source, output_features, preprocessors, vocabulary)
+        self.vocabulary = (
+            vocabularies.vocabulary(vocabulary) if isinstance(vocabulary, str | os.PathLike) else vocabulary
+        )
+        self._given_features = output_features
+        steps = _default_preprocessors(source) if preprocessors is None else list(preprocessors)
+        try:
+            seqio.Task.__init__(
+                self, name, source, {}, steps, postprocess_fn, metric_fns, metric_objs, shuffle_buffer_size, source_info
+            )
+        except ValueError as error:
+            raise TaskcacheError(str(error)) from None
+
+    @functools.cached_property
+    def output_features(self) -> Mapping[str, seqio.Feature]:
+        """Worked out on first use, because that may have to look at the source."""
+        features = self._given_features
+        if not isinstance(features, Mapping):
+            features = default_features.infer(self, self.vocabulary, features)
+        return dict(sorted(features.items()))
+
+    def check_default_features(self, spec: Mapping[str, tf.TypeSpec]) -> None:
+        """Raises if a later step made `inputs` that the default output features would leave out."""
+        if self._given_features is None and "inputs" in spec and "inputs" not in self.output_features:
+            raise TaskcacheError(
+                f"The preprocessors of '{self.name}' make 'inputs' after tokenizing."
+                " Give the task output_features=['inputs', 'targets']."
+            )
+
+    @property
+    def cache_dir(self) -> str | None:
+        """The folder of the task's cache, or None. Raises if the cache is stale."""
+        try:
+            return lookup.require(self).folder
+        except lookup.NotCachedError:
+            return None
+
+    def assert_cached(self) -> None:
+        """Raises, with the command that mends it, unless the task has a cache that is up to date."""
+        lookup.require(self)
+
+    def get_cached_stats(self, split: str = "train") -> Mapping[str, int]:
+        """The counts in the cache's stats file."""
+        return _Stats(self, lookup.require(self), split)
+
+    def get_dataset(
+        self,
+        sequence_length: Mapping[str, int] | None = None,
+        split: str = "train",
+        use_cached: bool = False,
+        shuffle: bool = True,
+        shuffle_buffer_size: int | None = None,
+        seed: int | None = None,
+        shard_info: seqio.ShardInfo | None = None,
+        num_epochs: int | None = 1,
+        trim_output_features: bool = True,
+        try_in_mem_cache: bool = True,
+    ) -> tf.data.Dataset:
+        """As `seqio.Task.get_dataset`."""
+        arguments = (sequence_length, split, use_cached, shuffle, shuffle_buffer_size, seed, shard_info, num_epochs)
+        if seqio_private.overrides_reading(self):
+            return super().get_dataset(*arguments, trim_output_features, try_in_mem_cache)
+        request = Request(
+            sequence_length,
+            str(split),
+            use_cached,
+            shuffle,
+            shard_info,
+            num_epochs,
+            trim_output_features,
+            shuffle_buffer_size,
+            try_in_mem_cache,
+        )
+        vocabularies.warn_if_zero_is_a_token(self.output_features)
+        dataset = Pipeline(self, request, from_task=True).dataset(None if seed is None else int(seed))
+        return dataset.prefetch(tf.data.AUTOTUNE)
+
+
+class _Stats(dict[str, int]):
+    """Stats that say how to add character counts when asked for one that they lack."""
+
+    def __init__(self, task: Task, cache: Cache, split: str) -> None:
+        super().__init__(cache.stats(split))
+        self._name = task.name
+        self._command = lookup.command([task], cache, "--enable_char_counts")
+
+    def __missing__(self, key: str) -> int:
+        if key.endswith(stats.CHARS) and not stats.has_characters(self):
+            raise _MissingStatError(f"'{self._name}' was cached without character counts.\nAdd them:  {self._command}")
+        raise _MissingStatError(f"The stats of '{self._name}' have no '{key}', only {sorted(self)}.")
+
+
+class _MissingStatError(TaskcacheError, KeyError):
+    __str__ = TaskcacheError.__str__  # KeyError's would print the message in quotes.
+
+
+@seqio.map_over_dataset
+def _as_targets(example: Any) -> Any:
+    """`seqio.TextLineDataSource` gives bare strings."""
+    return example if isinstance(example, Mapping) else {"targets": example}
+
+
+def _default_preprocessors(source: seqio.DataSource) -> list[Preprocessor]:
+    naming = [] if isinstance(source, FileSource) else [_as_targets]
+    caching = [seqio.CacheDatasetPlaceholder()] if source.caching_permitted else []
+    return [*naming, tokens.tokenize_text, *caching, tokens.append_eos_and_fit]
+
+
+def _check_arguments(name: Any, source: Any, features: Any, preprocessors: Any, vocabulary: Any) -> None:
+    def refuse(problem: str) -> TaskcacheError:
+        return TaskcacheError(f"Task {name!r}: {problem}")
+
+    if not isinstance(name, str):
+        raise refuse("the first argument is the task's name.")
+    if isinstance(peel(source)[0], type) or not hasattr(source, "list_shards"):
+        raise refuse(f"source must be a data source, such as Text('*.txt') or @Text() in gin, but is {source!r}.")
+    if not isinstance(vocabulary, str | os.PathLike | seqio.Vocabulary | None):
+        raise refuse(f"vocabulary must be a name or a seqio.Vocabulary (@vocabulary() in gin), but is {vocabulary!r}.")
+    if isinstance(features, Mapping):
+        for feature, value in features.items():
+            if not isinstance(getattr(value, "vocabulary", None), seqio.Vocabulary):
+                raise refuse(f"the output feature '{feature}' must be a seqio.Feature with a seqio.Vocabulary.")
+    elif not (features is None or (isinstance(features, list | tuple) and all(isinstance(f, str) for f in features))):
+        raise refuse(f"output_features must be a dict of seqio.Feature or a list of names, but is {features!r}.")
+    if not isinstance(preprocessors, list | tuple | None):
+        raise refuse(f"preprocessors must be a list, but is {preprocessors!r}.")
+    for step in preprocessors or ():
+        if not callable(step) or isinstance(peel(step)[0], type):
+            raise refuse(f"{step!r} is not a preprocessor. A class, such as CacheDatasetPlaceholder, needs ().")

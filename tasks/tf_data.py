@@ -1,0 +1,275 @@
+"""Crosses between chunks and tf.data's one example at a time, in both directions."""
+
+import collections
+import json
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import seqio
+import tensorflow as tf
+
+from tasks import chunks
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError
+
+# tf.data batches by count, so this bounds the memory that very long examples take.
+_EXAMPLES_PER_BATCH = 256
+_EXAMPLES_PER_CALL = 4096
+_SHAPE = "\0shape"
+
+# AutoGraph would parse the source of each of these small functions, to no purpose.
+plain = tf.autograph.experimental.do_not_convert
+
+
+class UnchunkableError(TaskcacheError):
+    """A dataset whose elements no chunk can hold."""
+
+
+class Stream(Protocol):
+    """Chunks in a fixed order, from a place that can be saved."""
+
+    def take(self, limit: int) -> Chunk | None:
+        """At least one and at most `limit` examples, or None at the end."""
+
+    def state(self) -> Any:
+        """JSON from which a new stream goes on with the next example."""
+
+
+def drain(stream: Stream) -> Iterator[Chunk]:
+    """The rest of a stream."""
+    return iter(lambda: stream.take(1 << 62), None)
+
+
+def schema_of(spec: Any) -> pa.Schema:
+    """The schema of chunks that hold a dataset's elements."""
+    fields = []
+    for name, feature in _features(spec).items():
+        if _shape_is_open(feature):
+            raise UnchunkableError(
+                f"Feature '{name}' has the shape {feature.shape}, and only its first dimension may be unknown."
+                " Set its shape with tf.ensure_shape, or make it a tf.RaggedTensor."
+            )
+        varying = getattr(feature, "ragged_rank", 0) + 1 if feature.shape.rank else 0
+        levels = [np.zeros(1, np.int64)] * varying
+        fields.append((name, chunks.nest(pa.array([], _leaf(feature.dtype)), levels, feature.shape[varying:]).type))
+    return pa.schema(fields)
+
+
+def spec_of(schema: pa.Schema) -> dict[str, tf.TypeSpec]:
+    """The `element_spec` of the examples in chunks of this schema."""
+    specs = {}
+    for field in schema:
+        shape, leaf = chunks.shape_of(field.type)
+        ragged_rank = shape.count(None) - 1
+        if ragged_rank > 0:
+            specs[field.name] = tf.RaggedTensorSpec(shape, dtype_of(leaf), ragged_rank)
+        else:
+            specs[field.name] = tf.TensorSpec(shape, dtype_of(leaf))
+    return specs
+
+
+def dtype_of(leaf: pa.DataType) -> tf.DType:
+    """TensorFlow's name for the type of a column's values."""
+    return tf.string if leaf == chunks.TEXT else tf.as_dtype(leaf.to_pandas_dtype())
+
+
+def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
+    """Reads a dataset of dicts in small chunks."""
+    unshaped = [name for name, spec in _features(dataset.element_spec).items() if _shape_is_open(spec)]
+
+    def flatten(example: dict[str, Any]) -> dict[str, Any]:
+        shapes = {name + _SHAPE: tf.shape(example[name]) for name in unshaped}
+        return {**example, **{name: tf.reshape(example[name], [-1]) for name in unshaped}, **shapes}
+
+    if unshaped:
+        dataset = dataset.map(plain(flatten))
+    for batch in _batches(dataset):
+        columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
+        for name in unshaped:
+            columns[name] = _reshaped(name, columns[name], columns.pop(name + _SHAPE).to_pylist())
+        yield pa.record_batch(columns)
+
+
+def from_chunk(chunk: Chunk) -> tf.data.Dataset:
+    """A dataset of one chunk's examples."""
+    return _examples(tf.data.Dataset.from_tensors(tuple(_arrays(chunk))), chunk.schema)
+
+
+def from_chunks(read: Callable[[], Iterator[Chunk]], schema: pa.Schema) -> tf.data.Dataset:
+    """A dataset of the examples that `read()` yields. It cannot be checkpointed."""
+    signature = tuple(tf.TensorSpec(None, dtype) for dtype in _dtypes(schema))
+    source = tf.data.Dataset.from_generator(
+        lambda: (tuple(_arrays(chunk)) for chunk in read()), output_signature=signature
+    )
+    return _examples(source, schema)
+
+
+def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, seed: int | None) -> tf.data.Dataset:
+    """A dataset of a stream's examples, which `tf.train.Checkpoint` can save.
+
+    tf.data holds only the stream's state, as a string, and each step is a pure function of it.
+    `open_stream(seed, state)` gets None for the start. As with `Dataset.shuffle`, each pass over
+    the dataset gets a new seed, and `seed` fixes the series.
+    """
+    # Streams left open by the last steps, so that the next step need not open one again.
+    live: collections.OrderedDict[tuple[int, bytes], Stream] = collections.OrderedDict()
+
+    def step(stream_seed: np.ndarray, state: bytes) -> list[Any]:
+        stream = live.pop((int(stream_seed), state), None) or open_stream(int(stream_seed), json.loads(state))
+        chunk = stream.take(_EXAMPLES_PER_CALL)
+        if chunk is None:
+            return [state, False, *_arrays(chunks.empty(schema))]
+        state = json.dumps(stream.state()).encode()
+        live[int(stream_seed), state] = stream
+        while len(live) > 4:
+            live.popitem(last=False)
+        return [state, True, *_arrays(chunk)]
+
+    def advance(saved: tuple[tf.Tensor, tf.Tensor], first_seed: tf.Tensor) -> tuple[Any, Any]:
+        stream_seed = tf.where(saved[0] < 0, first_seed, saved[0])
+        kinds = [tf.string, tf.bool, *_dtypes(schema)]
+        state, more, *arrays = tf.numpy_function(step, [stream_seed, saved[1]], kinds, stateful=False)
+        return (stream_seed, tf.reshape(state, [])), (tf.reshape(more, []), *arrays)
+
+    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+    steps = seeds.scan((tf.constant(-1, tf.int64), "null"), plain(advance)).take_while(plain(lambda more, *_: more))
+    dataset = _examples(steps.prefetch(1), schema, skip=1)
+    # TensorFlow keeps `step` for the life of the process; it must not keep open files with it.
+    weakref.finalize(dataset, live.clear)
+    return dataset
+
+
+def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
+    """For a dataset that should never end: raises where it would have."""
+
+    def fail(_: np.ndarray) -> bool:
+        raise TaskcacheError(message)
+
+    failure = tf.data.Dataset.range(1).filter(
+        plain(lambda place: tf.reshape(tf.numpy_function(fail, [place], tf.bool, stateful=False), []))
+    )
+    spec = dataset.element_spec
+    return dataset.concatenate(failure.map(plain(lambda _: tf.experimental.Optional.empty(spec).get_value())))
+
+
+def map_chunks(dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk], seeded: bool) -> tf.data.Dataset:
+    """Applies `function(chunk, seed)` to a dataset, some hundred examples at a time."""
+    schema = schema_of(dataset.element_spec)
+    result = function(chunks.empty(schema), 0).schema
+
+    def apply(batch: dict[str, tuple[tf.Tensor, ...]], seed: tf.Tensor | tuple[int, int] = (0, 0)) -> Any:
+        def call(seed: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+            parts = tf.nest.pack_sequence_as(layout, arrays)
+            chunk = pa.record_batch({name: _column(parts[name]) for name in schema.names})
+            return _arrays(function(chunk, int(seed)))
+
+        layout = tf.nest.map_structure(lambda _: 0, batch)
+        return tuple(tf.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], _dtypes(result), stateful=False))
+
+    mapper = seqio.map_over_dataset(plain(apply), num_seeds=1 if seeded else None, num_parallel_calls=2)
+    return _examples(mapper(_batches(dataset)), result)
+
+
+def _features(spec: Any) -> Mapping[str, tf.TensorSpec | tf.RaggedTensorSpec]:
+    if not isinstance(spec, Mapping) or not spec:
+        raise UnchunkableError(f"An example must be a dict of features, such as {{'targets': text}}, but is {spec}.")
+    for name, feature in spec.items():
+        if not isinstance(feature, tf.TensorSpec | tf.RaggedTensorSpec):
+            raise UnchunkableError(
+                f"Feature '{name}' is {feature}, not a dense or ragged tensor. Convert or drop it in a preprocessor."
+            )
+        dtype = feature.dtype
+        if not (dtype.is_integer or dtype in (tf.string, tf.bool, tf.float16, tf.float32, tf.float64)):
+            raise UnchunkableError(f"Feature '{name}' has the type {dtype.name}. Cast or drop it in a preprocessor.")
+    return spec
+
+
+def _shape_is_open(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> bool:
+    return spec.shape.rank is None or not spec.shape[getattr(spec, "ragged_rank", 0) + 1 :].is_fully_defined()
+
+
+def _leaf(dtype: tf.DType) -> pa.DataType:
+    return chunks.TEXT if dtype == tf.string else pa.from_numpy_dtype(dtype.as_numpy_dtype)
+
+
+def _batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Batches in which each feature is a tuple: its values, then the offsets of each level."""
+
+    def parts(value: tf.Tensor | tf.RaggedTensor) -> tuple[tf.Tensor, ...]:
+        return (value.flat_values, *value.nested_row_splits) if isinstance(value, tf.RaggedTensor) else (value,)
+
+    fixed = all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in dataset.element_spec.values())
+    batches = dataset.batch(_EXAMPLES_PER_BATCH) if fixed else dataset.ragged_batch(_EXAMPLES_PER_BATCH)
+    return batches.map(plain(lambda batch: {name: parts(value) for name, value in batch.items()}))
+
+
+def _column(parts: Sequence[np.ndarray]) -> pa.Array:
+    values, *levels = parts
+    inner = values.shape[1:]
+    if inner and not levels:
+        levels, inner = [np.arange(len(values) + 1) * inner[0]], inner[1:]
+    flat = pa.array(values.reshape(-1), chunks.TEXT if values.dtype == object else None)
+    return chunks.nest(flat, [level.astype(np.int64) for level in levels], inner)
+
+
+def _reshaped(name: str, flat: pa.Array, shapes: list[list[int]]) -> pa.Array:
+    """Restores a feature whose shape TensorFlow knew only at run time."""
+    for shape in shapes:
+        if (len(shape), shape[1:]) != (len(shapes[0]), shapes[0][1:]):
+            raise UnchunkableError(
+                f"Feature '{name}' has the shape {shapes[0]} in one example and {shape} in another."
+                " Only its first dimension may vary: pad it, or make it a tf.RaggedTensor."
+            )
+    levels = [chunks.offsets_of([shape[0] for shape in shapes])] if shapes[0] else []
+    return chunks.nest(flat.flatten(), levels, shapes[0][1:])
+
+
+def _arrays(chunk: Chunk) -> list[np.ndarray]:
+    arrays = []
+    for column in chunk.columns:
+        values, levels = chunks.unnest(column)
+        arrays += [values.to_numpy(zero_copy_only=False), *levels]
+    return arrays
+
+
+def _dtypes(schema: pa.Schema) -> list[tf.DType]:
+    dtypes = []
+    for field in schema:
+        shape, leaf = chunks.shape_of(field.type)
+        dtypes += [dtype_of(leaf), *[tf.int64] * shape.count(None)]
+    return dtypes
+
+
+def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -> tf.data.Dataset:
+    """Cuts a dataset of `_arrays` into examples, ignoring the first `skip` parts of each element."""
+
+    def unbatch(*arrays: tf.Tensor) -> tf.data.Dataset:
+        remaining = iter(arrays[skip:])
+        sliced, whole = {}, {}
+        for field in schema:
+            shape, _ = chunks.shape_of(field.type)
+            inner = [size for size in shape if size is not None]
+            values = tf.reshape(next(remaining), [-1, *inner])
+            levels = [tf.reshape(next(remaining), [-1]) for _ in range(shape.count(None))]
+            if len(levels) > 1:
+                sliced[field.name] = tf.RaggedTensor.from_nested_row_splits(values, levels, validate=False)
+            elif levels:
+                whole[field.name] = values
+                sliced[field.name] = (levels[0][:-1, None], levels[0][1:, None])
+            else:
+                sliced[field.name] = values
+
+        def cut(example: dict[str, Any]) -> dict[str, Any]:
+            for name, values in whole.items():
+                rows = tf.strided_slice(values, *example[name], strides=tf.constant([1], tf.int64))
+                rows.set_shape([None, *values.shape[1:]])
+                example[name] = rows
+            return example
+
+        examples = tf.data.Dataset.from_tensor_slices(sliced)
+        return examples.map(plain(cut)) if whole else examples
+
+    return chunk_arrays.flat_map(plain(unbatch))

@@ -1,0 +1,141 @@
+"""Counts the code points of texts, and of what sequences of ids decode to.
+
+Decoding costs more than half as much as tokenizing, so lengths are summed from a table of
+pieces wherever that is exact, and only the other rows are decoded.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import sentencepiece
+import seqio
+from sentencepiece import sentencepiece_model_pb2
+
+from tasks import chunks, seqio_private
+from tasks.vocabularies.byte import FIRST_BYTE_ID
+
+_Decode = Callable[[np.ndarray], int]
+
+
+def in_texts(texts: pa.Array) -> int:
+    """The code points in a column of UTF-8 strings, however nested."""
+    flat, _ = chunks.unnest(texts)
+    return pc.sum(pc.utf8_length(flat.view(pa.large_string()))).as_py() or 0
+
+
+def in_ids(vocabulary: seqio.Vocabulary, column: pa.Array) -> int | None:
+    """The code points of each row's `vocabulary.decode`, summed; None if ids stand for no text."""
+    if isinstance(vocabulary, seqio.PassThroughVocabulary):
+        return None
+    ids, offsets = chunks.rows(column)
+    if len(ids) and ids.min() < 0:
+        ids = np.abs(ids)  # T5 marks a target by its sign, and seqio counts it all the same.
+
+    def decode(row: np.ndarray) -> int:
+        return len(vocabulary.decode(row.tolist()))
+
+    pieces = _pieces_of(vocabulary)
+    if pieces is None:
+        return sum(decode(ids[start:stop]) for start, stop in zip(offsets[:-1], offsets[1:], strict=True))
+    return _sum_pieces(pieces, ids, offsets, vocabulary.eos_id, decode)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pieces:
+    """Per id; the last entry stands for every id past the vocabulary."""
+
+    width: np.ndarray  # Code points that the id adds to a text.
+    opening: np.ndarray | None  # Code points of the id alone, 0 if it leaves the text unopened.
+    byte: np.ndarray | None  # The byte that the id stands for, or that of "x" for other pieces.
+
+
+def _pieces_of(vocabulary: seqio.Vocabulary) -> _Pieces | None:
+    if seqio_private.decodes_like(vocabulary, seqio.ByteVocabulary):
+        return _byte_pieces()
+    if seqio_private.decodes_like(vocabulary, seqio.SentencePieceVocabulary):
+        return _sentence_pieces(vocabulary.sp_model)
+    return None
+
+
+def _starts_character(byte: np.ndarray) -> np.ndarray:
+    return (byte & 0xC0) != 0x80
+
+
+@functools.cache
+def _byte_pieces() -> _Pieces:
+    byte = np.full(FIRST_BYTE_ID + 257, ord("x"), np.uint8)
+    byte[FIRST_BYTE_ID:-1] = np.arange(256)
+    width = np.zeros(len(byte), np.uint8)
+    width[FIRST_BYTE_ID:-1] = _starts_character(byte[FIRST_BYTE_ID:-1])
+    return _Pieces(width, None, byte)
+
+
+@functools.cache
+def _sentence_pieces(model_bytes: bytes) -> _Pieces | None:
+    model = sentencepiece_model_pb2.ModelProto.FromString(model_bytes)
+    if model.denormalizer_spec.precompiled_charsmap or model.trainer_spec.treat_whitespace_as_suffix:
+        return None
+    tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model_bytes)
+    unknown = tokenizer.unk_id()
+    ids = [*range(len(model.pieces)), unknown]
+    # The tokenizer is asked, not imitated: it drops spaces at the start of a text, by several rules.
+    opening = _lengths(tokenizer.decode([[i] for i in ids], num_threads=1))
+    width = _lengths(tokenizer.decode([[unknown, i] for i in ids], num_threads=1)) - opening[unknown]
+    if not opening[unknown]:
+        return None
+    if not model.trainer_spec.byte_fallback:
+        return _Pieces(width, opening, None)
+    byte = np.full(len(ids), ord("x"), np.uint8)
+    for i, piece in enumerate(model.pieces):
+        if piece.type == piece.BYTE:
+            byte[i] = int(piece.piece[1:-1], 16)
+            width[i], opening[i] = _starts_character(byte[i]), 0
+    return _Pieces(width, opening, byte)
+
+
+def _lengths(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(len, texts), np.int32)
+
+
+def _sum_pieces(pieces: _Pieces, ids: np.ndarray, offsets: np.ndarray, eos_id: int | None, decode: _Decode) -> int:
+    starts, stops = offsets[:-1], offsets[1:]
+    widths = pieces.width.take(ids, mode="clip")
+    # Rows that the table gets wrong: those that go on after an EOS, or hold broken UTF-8.
+    odd = np.zeros(len(starts), bool)
+    ends = np.flatnonzero(ids == eos_id)
+    rows = np.searchsorted(offsets, ends, side="right") - 1
+    odd[rows[ends + 1 < stops[rows]]] = True
+    if pieces.byte is not None:
+        odd |= _not_utf8(chunks.from_text_bytes(pieces.byte.take(ids, mode="clip"), offsets))
+    total = int(widths.sum(dtype=np.int64))
+    for start, stop in zip(starts[odd], stops[odd], strict=True):
+        total += decode(ids[start:stop]) - int(widths[start:stop].sum(dtype=np.int64))
+    if pieces.opening is None:
+        return total
+
+    # A text loses its leading spaces, so correct each row up to its first piece that shows.
+    plain = ~odd & (stops > starts)
+    starts, stops = starts[plain], stops[plain]
+    opening = pieces.opening.take(ids[starts], mode="clip")
+    total += int((opening - widths[starts])[opening > 0].sum())
+    starts, stops = starts[opening == 0], stops[opening == 0]
+    heads: collections.Counter[tuple[int, ...]] = collections.Counter()
+    shows = pieces.opening.take(ids[np.minimum(starts + 1, stops - 1)], mode="clip") > 0
+    heads.update(zip(ids[starts[shows]].tolist(), ids[starts[shows] + 1].tolist(), strict=True))
+    heads.update(tuple(ids[start:stop].tolist()) for start, stop in zip(starts[~shows], stops[~shows], strict=True))
+    for head, count in heads.items():
+        total += count * (decode(np.array(head)) - int(pieces.width.take(head, mode="clip").sum()))
+    return total
+
+
+def _not_utf8(texts: pa.Array) -> np.ndarray:
+    try:
+        texts.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return np.array([text.decode(errors="ignore").encode() != text for text in texts.to_pylist()])
+    return np.zeros(len(texts), bool)
