@@ -8,7 +8,7 @@ from tasks import tables
 from tasks.cache import stats
 from tasks.cache.folder import Cache
 from tasks.errors import TaskcacheError
-from tasks.mixing import rates, tree
+from tasks.mixing import tree
 from tasks.mixing.plan import Planner
 from tasks.reading.pipeline import Request
 
@@ -24,12 +24,9 @@ def show(caches: Sequence[tuple[seqio.Task, Cache | None, str]], mixtures: Seque
             rows.append((task.name, "", "", "", "", "", "", status))
         for split in cache.splits if cache else ():
             assert cache
-            counts = cache.stats(split)
-            tokens = [counts[name + stats.TOKENS] for name in task.output_features if name + stats.TOKENS in counts]
-            characters = list(rates.characters_by_feature(task, counts).values())
             written = cache.manifest.splits[split] if cache.manifest else None
             unknown = cache.unknown_share(split)
-            sizes = (counts["examples"], sum(tokens) if tokens else None, sum(characters) if characters else None)
+            sizes = stats.sizes(task.output_features, cache.stats(split))
             skipped = tables.number(written.skipped_rows or None) if written else ""
             rows.append((task.name, split, *map(tables.number, sizes), tables.percent(unknown), skipped, status))
             if unknown and unknown >= _MANY_UNKNOWN:

@@ -4,32 +4,51 @@ import sysconfig
 
 import gin
 
-from tasks import preprocessors, rates
+from tasks import input_types, preprocessors, rates
+from tasks.batching.bucketize import max_token_bucketize
 from tasks.config import names
 from tasks.errors import TaskcacheError
+from tasks.loader import Loader
 from tasks.loading import load
 from tasks.mixture import Mixture, Phases
 from tasks.per_file import TaskPerFile
 from tasks.registry import register
+from tasks.reporting.report import report
+from tasks.sources.json_lines import JsonLines
+from tasks.sources.parquet import Parquet
+from tasks.sources.provider import Provider, provider
+from tasks.sources.table import Table
 from tasks.sources.text import Text
+from tasks.sources.tfds import Tfds
 from tasks.task import Task
 from tasks.vocabularies import vocabulary
 
 __all__ = [
+    "JsonLines",
+    "Loader",
     "Mixture",
+    "Parquet",
     "Phases",
+    "Provider",
+    "Table",
     "Task",
     "TaskPerFile",
     "TaskcacheError",
     "Text",
+    "Tfds",
+    "input_types",
     "load",
+    "max_token_bucketize",
     "preprocessors",
+    "provider",
     "rates",
     "register",
+    "report",
     "vocabulary",
 ]
 
-names.make_configurable("tasks", [Task, TaskPerFile, Mixture, Phases, vocabulary, Text])
+names.make_configurable("tasks", [Task, TaskPerFile, Mixture, Phases, vocabulary])
+names.make_configurable("tasks", [Text, Table, JsonLines, Parquet, Tfds, Provider])
 for _module in (rates, preprocessors):
     names.make_configurable(_module.__name__, (getattr(_module, name) for name in _module.__all__))
 gin.constant("tasks.PYTHON_LIBRARY", sysconfig.get_path("stdlib"))

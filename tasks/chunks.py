@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from tasks.errors import TaskcacheError
+
 Chunk = pa.RecordBatch
 TEXT = pa.large_binary()
 
@@ -107,7 +109,13 @@ def empty(schema: pa.Schema) -> Chunk:
 
 def concat(parts: Sequence[Chunk]) -> Chunk:
     """One chunk from one or more of the same schema."""
-    return parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+    try:
+        return parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+    except pa.ArrowInvalid as error:
+        raise TaskcacheError(
+            f"Examples differ in their features, or in a shape beyond its first dimension. Pad such a feature, or make"
+            f" it a tf.RaggedTensor. {error}"
+        ) from None
 
 
 def groups(parts: Iterable[Chunk], size: int) -> Iterator[list[Chunk]]:
@@ -132,3 +140,12 @@ def resized(parts: Iterable[Chunk], size: int) -> Iterator[Chunk]:
         chunk = concat(group)
         step = -(-chunk.num_rows // max(1, chunk.nbytes // size))
         yield from (chunk.slice(start, step) for start in range(0, chunk.num_rows, step))
+
+
+def is_utf8(texts: pa.Array) -> bool:
+    """Whether every string of a column is UTF-8."""
+    try:
+        texts.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return False
+    return True

@@ -13,6 +13,7 @@ from tasks.errors import TaskcacheError
 from tasks.preprocessors import objectives, steps
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.sources.base import FileSource
+from tasks.sources.tfds import Tfds
 
 _USUAL = ("inputs", "targets")
 
@@ -73,6 +74,8 @@ def _spec_at_tokenizer(
             if count == len(head):
                 return tf_data.spec_of(schema)
             dataset = tf_data.from_chunk(chunks.empty(source.schema))
+        elif isinstance(source, Tfds) and source.columns:
+            dataset = tf_data.from_chunk(chunks.empty(source.columns.schema))
         else:
             dataset = source.get_dataset(split=next(iter(source.splits)), shuffle=False)
     except (ValueError, tf.errors.OpError) as error:

@@ -110,10 +110,17 @@ def in_file_order(source: seqio.DataSource) -> seqio.DataSource:
 
 def source_settings(source: seqio.DataSource) -> dict[str, Any]:
     """A source's attributes that decide its examples, apart from where its files are."""
-    ignored = (
-        "_split_to_filepattern _splits _num_input_examples _caching_permitted _performs_internal_shuffling"
-        " _cycle_length _block_length _file_shuffle_buffer_size _tfds_dataset"
-    ).split()
+    ignored = [
+        "_split_to_filepattern",
+        "_splits",
+        "_num_input_examples",
+        "_caching_permitted",
+        "_performs_internal_shuffling",
+        "_cycle_length",
+        "_block_length",
+        "_file_shuffle_buffer_size",
+        "_tfds_dataset",
+    ]
     settings = {name: value for name, value in vars(source).items() if name not in ignored}
     if isinstance(source, seqio.TfdsDataSource):
         loader = source.tfds_dataset
@@ -134,3 +141,19 @@ def decodes_like(vocabulary: seqio.Vocabulary, kind: type) -> bool:
 def forget_globs() -> None:
     """Makes seqio's sources list their files again."""
     seqio.utils._list_files_for_glob.cache_clear()
+
+
+def tfds_data_dir() -> str | None:
+    """What `seqio.set_tfds_data_dir_override` has set."""
+    return seqio.utils._TFDS_DATA_DIR_OVERRIDE
+
+
+def own_sample_fn(mixture: seqio.Mixture) -> seqio.SampleFn | None:
+    """A plain mixture's `sample_fn`, unless it is seqio's default."""
+    default = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
+    return None if mixture._sample_fn is default else mixture._sample_fn
+
+
+def converter_settings(converter: seqio.FeatureConverter) -> dict[str, Any]:
+    """A feature converter's arguments, by their public names."""
+    return {name.lstrip("_"): value for name, value in vars(converter).items()}

@@ -17,6 +17,7 @@ from tasks.preprocessors import tokens
 from tasks.preprocessors.steps import Preprocessor, peel
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.sources.base import FileSource
+from tasks.sources.tfds import Tfds
 
 
 class Task(Definition, seqio.Task):
@@ -151,7 +152,7 @@ def _as_targets(example: Any) -> Any:
 
 
 def _default_preprocessors(source: seqio.DataSource) -> list[Preprocessor]:
-    naming = [] if isinstance(source, FileSource) else [_as_targets]
+    naming = [] if isinstance(source, FileSource | Tfds) else [_as_targets]
     caching = [seqio.CacheDatasetPlaceholder()] if source.caching_permitted else []
     return [*naming, tokens.tokenize_text, *caching, tokens.append_eos_and_fit]
 

@@ -76,6 +76,15 @@ def dtype_of(leaf: pa.DataType) -> tf.DType:
     return tf.string if leaf == chunks.TEXT else tf.as_dtype(leaf.to_pandas_dtype())
 
 
+def is_chunkable(spec: Any) -> bool:
+    """Whether a chunk can hold a feature."""
+    try:
+        schema_of({"feature": spec})
+    except UnchunkableError:
+        return False
+    return True
+
+
 def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
     """Reads a dataset of dicts in small chunks."""
     unshaped = [name for name, spec in _features(dataset.element_spec).items() if _shape_is_open(spec)]
@@ -273,3 +282,38 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
         return examples.map(plain(cut)) if whole else examples
 
     return chunk_arrays.flat_map(plain(unbatch))
+
+
+def on_own_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """For a dataset that is read from within another, whose step may be holding tf.data's only thread."""
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = 1
+    return dataset.with_options(options)
+
+
+def from_batches(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:
+    """A dataset of the lists of examples that `read()` yields, stacked as `Dataset.ragged_batch` would."""
+
+    def batched(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> tf.TypeSpec:
+        if isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined():
+            return tf.TensorSpec([None, *spec.shape], spec.dtype)
+        return tf.RaggedTensorSpec([None] * (spec.shape.rank + 1), spec.dtype, spec.shape.rank)
+
+    def stack(spec: tf.TypeSpec, *values: Any) -> Any:
+        if isinstance(spec, tf.TensorSpec):
+            return np.stack(values)
+        if spec.ragged_rank == 1:
+            return tf.RaggedTensor.from_row_lengths(np.concatenate(values), list(map(len, values)), validate=False)
+        rows = [v if isinstance(v, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(v) for v in values]
+        flat = tf.ragged.stack(rows)
+        inner = flat.flat_values
+        return (
+            flat.with_flat_values(tf.RaggedTensor.from_tensor(inner, ragged_rank=inner.shape.rank - 1))
+            if inner.shape.rank > 1
+            else flat
+        )
+
+    signature = tf.nest.map_structure(batched, element_spec)
+    return tf.data.Dataset.from_generator(
+        lambda: (tf.nest.map_structure(stack, signature, *batch) for batch in read()), output_signature=signature
+    )

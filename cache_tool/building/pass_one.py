@@ -92,10 +92,11 @@ class UnitJob(Job):
         # A unit that could not be cut makes several runs, which idle threads share.
         is_cut = self.unit.shard is None and not compressed and self.size <= units.MAX_BYTES
         run_bytes = 2 * units.MAX_BYTES if is_cut else min(max(self.size // 8, 1 << 20), units.MAX_BYTES)
+        is_one_file = all(piece.file.path == self.unit.name for piece in self.unit.pieces)
         reader = units.read(task, self.split, self.unit, self.seed, skipped)
         for number in itertools.count():
             group, held = [], 0
-            with blamed(self.task, self.split, self.unit.name):
+            with blamed(self.task, self.split, self.unit.name if is_one_file else None):
                 for file, chunk in reader:
                     group.append((file, chunk))
                     held += chunk.nbytes
@@ -145,9 +146,6 @@ class UnitJob(Job):
         self, task: seqio.Task, steps: Steps, number: int, parts: list[Chunk]
     ) -> tuple[list[pa.Array], Findings]:
         records, findings = [], Findings()
-        if len({part.schema for part in parts}) > 1:
-            for part in parts:
-                findings.add(Findings(features=features.describe(part.schema)))
         # A foreign step is traced for each chunk, so it gets large ones.
         size = _CHUNK_BYTES if all(map(step_kinds.chunk_function, steps.steps)) else units.MAX_BYTES * 4
         for index, chunk in enumerate(chunks.resized(parts, size)):

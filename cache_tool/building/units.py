@@ -77,8 +77,6 @@ def _foreign_units(source: seqio.DataSource, split: str) -> list[Unit]:
         if not tf.io.gfile.glob(pattern):
             raise files.NoFilesError(f"No file matches '{pattern}'.")
     seqio_private.forget_globs()
-    if prepare := getattr(source, "prepare", None):
-        prepare()
     shards = [str(shard) for shard in source.list_shards(split)]
     if not shards:
         raise TaskcacheError("The source lists no shards.")

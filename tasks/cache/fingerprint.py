@@ -16,6 +16,7 @@ from tasks.preprocessors import steps
 from tasks.sources import files
 from tasks.sources.base import FileSource
 from tasks.sources.files import File
+from tasks.sources.tfds import Tfds
 
 Fingerprint = dict[str, Any]
 
@@ -160,6 +161,8 @@ def _source_files(source: seqio.DataSource, split: str, thorough: bool) -> list[
     try:
         if isinstance(source, seqio.TfdsDataSource) and thorough:
             return files.find([str(part.filename) for part in source.tfds_dataset.files(split)])
+        if isinstance(source, Tfds):
+            return files.find(source.stored_files(split)) or None
         globs = source.data_globs(split) if isinstance(source, FileSource) else _globs(source, split)
         found = [file for glob in globs or () for file in _matches(glob)]
         return files.distinct(found) or None

@@ -111,3 +111,16 @@ def countable_features(output_features: Features, info: Mapping[str, Any]) -> li
     """The features of a split with this info file that `count_characters` counts."""
     counted = count_characters(chunks.empty(features.schema_of(info)), output_features)
     return [key.removesuffix(CHARS) for key in counted]
+
+
+def characters_by_feature(output_features: Features, stats: Mapping[str, int]) -> dict[str, int]:
+    """Source characters where they were counted: detokenizing loses what the vocabulary lacks."""
+    found = {name: stats.get(name + SOURCE_CHARS, stats.get(name + CHARS)) for name in output_features}
+    return {name: count for name, count in found.items() if count is not None}
+
+
+def sizes(output_features: Features, stats: Mapping[str, int]) -> tuple[int, int | None, int | None]:
+    """A split's examples, tokens and characters, over all output features; None for what was not counted."""
+    tokens = [stats[name + TOKENS] for name in output_features if name + TOKENS in stats]
+    counts = characters_by_feature(output_features, stats)
+    return stats["examples"], sum(tokens) if tokens else None, sum(counts.values()) if counts else None

@@ -80,7 +80,7 @@ def measure(task: seqio.Task, request: Request) -> Delivery:
         examples = result.num_rows if result and complete else None
     if not result:
         raise no_examples(task.name)
-    return _summarize(task, result, examples, rates.characters_by_feature(task, counts), cached_tokens)
+    return _summarize(task, result, examples, stats.characters_by_feature(task.output_features, counts), cached_tokens)
 
 
 def _head(parts: Iterator[Chunk]) -> tuple[Chunk | None, bool]:

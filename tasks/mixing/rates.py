@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import seqio
@@ -22,14 +22,6 @@ class UnknownSizeError(TaskcacheError):
     def __init__(self, message: str, problem: str, cache: Cache | None) -> None:
         super().__init__(message)
         self.problem, self.cache = problem, cache
-
-
-def characters_by_feature(task: seqio.Task, counts: Mapping[str, int]) -> dict[str, int]:
-    """Source characters where they were counted: detokenizing loses what the vocabulary lacks."""
-    found = {
-        name: counts.get(name + stats.SOURCE_CHARS, counts.get(name + stats.CHARS)) for name in task.output_features
-    }
-    return {name: count for name, count in found.items() if count is not None}
 
 
 def size(task: seqio.Task, unit: str, split: str, asker: str, defined_in: str | None = None) -> float:
@@ -53,15 +45,9 @@ def size(task: seqio.Task, unit: str, split: str, asker: str, defined_in: str | 
         if not task.supports_caching:
             raise
         raise UnknownSizeError(str(error), "not cached", None) from None
-    counts = cache.stats(split)
-    if unit == EXAMPLES:
-        return counts["examples"]
-    if unit == TOKENS:
-        found = [counts[name + stats.TOKENS] for name in task.output_features if name + stats.TOKENS in counts]
-    else:
-        found = list(characters_by_feature(task, counts).values())
-    if found:
-        return sum(found)
+    found = stats.sizes(task.output_features, cache.stats(split))[UNITS.index(unit)]
+    if found is not None:
+        return found
     if unit == TOKENS:
         raise TaskcacheError(f"{needed_by}the cache of '{task.name}' holds no tokens. Tokenize before the cache.")
     if not stats.countable_features(task.output_features, cache.info(split)):

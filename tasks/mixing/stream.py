@@ -129,7 +129,7 @@ class MixedStream:
             place = np.concatenate(places)
             order = np.argsort(place)[: np.count_nonzero(place < end)]
             if len(order):
-                chunk = self._concat(parts)
+                chunk = chunks.concat(parts)
                 return chunk.slice(0, len(order)) if len(tasks) == 1 else chunk.take(order)
         return None
 
@@ -158,12 +158,6 @@ class MixedStream:
             parts.append(self._mix.conform(index, part))
             taken += part.num_rows
         return taken
-
-    def _concat(self, parts: list[Chunk]) -> Chunk:
-        try:
-            return chunks.concat(parts)
-        except pa.ArrowInvalid as error:
-            raise TaskcacheError(f"The tasks of '{self._mix.name}' give features that do not match: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)

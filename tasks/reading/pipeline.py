@@ -82,6 +82,8 @@ class Pipeline:
             raise TaskcacheError(
                 f"Task '{task.name}' has no split '{request.split}', only {splits}.{suggestion(request.split, splits)}"
             )
+        if self.cache is None and isinstance(task.source, FileSource):
+            self._shuffle = task.source.shuffles(request.split, request.shuffle)
         self.steps = self._steps([*([] if self.cache else self._before), *self._after])
         self.windows = self._windows()
 
@@ -101,7 +103,11 @@ class Pipeline:
     def stream(self, seed: int, state: Any = None) -> tf_data.Stream:
         """The examples, in chunks."""
         if self.windows is None or not self.steps.per_example:
-            return DatasetStream(self.dataset(seed), state)
+            dataset, keep = self.dataset(seed), self.request.keep
+            if keep is not None and not all(map(tf_data.is_chunkable, dataset.element_spec.values())):
+                kept = {*keep, *self.task.output_features}
+                dataset = dataset.map(tf_data.plain(lambda example: {k: v for k, v in example.items() if k in kept}))
+            return DatasetStream(dataset, state)
         steps = self.counting_steps() if self.request.count_trimmed else self.steps
         return self._window_stream(steps, self.request.num_epochs, seed, state)
 
@@ -161,7 +167,6 @@ class Pipeline:
         on_source = self._steps(self._before if task.supports_caching else self._after)
         if not isinstance(source, FileSource) or not on_source.per_example or self._asks_task:
             return None
-        self._shuffle = source.shuffles(request.split, request.shuffle)
         files = source.files(request.split)
         return PieceWindows(
             source.pieces(files, _PIECE_BYTES),
@@ -169,7 +174,7 @@ class Pipeline:
             functools.partial(source.read, request.split),
             source.schema,
             request.host,
-            source.pool_size if self._shuffle else None,
+            source.pool_size(request.split) if self._shuffle else None,
         )
 
     def _window_stream(self, steps: Steps, epochs: int | None, seed: int, state: Any) -> WindowStream:
@@ -187,20 +192,21 @@ class Pipeline:
 
     def _source_epochs(self, seed: int | None) -> tf.data.Dataset:
         request, host, before = self.request, self.request.host, self._steps(self._before)
-        source = self.task.source if request.shuffle else seqio_private.in_file_order(self.task.source)
+        source = self.task.source if self._shuffle else seqio_private.in_file_order(self.task.source)
+        size = source.num_input_examples(request.split)
         any_way = source.supports_arbitrary_sharding and not isinstance(source, FileSource)
+        any_way = any_way and (size is None or size >= host.count)
         by_source = host.count == 1 or any_way or len(source.list_shards(request.split)) >= host.count
         if not by_source:
             # Hosts take turns at the examples, so all must see them in one order, whatever their seeds.
             seed = 0
         dataset = source.get_dataset(
             split=request.split,
-            shuffle=request.shuffle and by_source,
+            shuffle=self._shuffle and by_source,
             seed=seed if seqio_private.takes_seed(source) else None,
             shard_info=request.shard_info if by_source else None,
         )
-        size = source.num_input_examples(request.split) if request.try_in_mem_cache else None
-        if size and size < _IN_MEMORY_EXAMPLES:
+        if request.try_in_mem_cache and size and size < _IN_MEMORY_EXAMPLES:
             dataset = dataset.cache()
         if by_source:
             own_seed = None if seed is None else randomness.seed_of(seed, host.index) >> 8

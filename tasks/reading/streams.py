@@ -57,7 +57,7 @@ class WindowStream:
         foreign = not all(map(step_kinds.chunk_function, self._steps.steps))
         inputs = self._inputs(epoch, window)
         fruitful_epoch, fruitless_rows = epoch, 0
-        for epoch, window, chunk in inputs:  # noqa: B020
+        for epoch, window, chunk in inputs:
             place = [epoch, window, *([dict(carried)] if carried else [])]
             parts, last_epoch = [chunk], epoch
             while foreign and sum(part.num_rows for part in parts) < _FOREIGN_ROWS:
@@ -101,10 +101,7 @@ class DatasetStream:
 
     def __init__(self, dataset: tf.data.Dataset, state: Any) -> None:
         self._taken = state or 0
-        # Threads of its own, because this may itself run on one of tf.data's.
-        options = tf.data.Options()
-        options.threading.private_threadpool_size = 0
-        self._chunks = tf_data.to_chunks(dataset.skip(self._taken).with_options(options))
+        self._chunks = tf_data.to_chunks(tf_data.on_own_threads(dataset.skip(self._taken)))
         self._rest: Chunk | None = None
 
     def take(self, limit: int) -> Chunk | None:

@@ -49,8 +49,6 @@ class FileSource(Definition, seqio.DataSource):
 
     # Whether reading runs the user's Python, which needs processes to use several cores.
     runs_python = False
-    # How many examples are shuffled together when uncached; None to go by their size.
-    pool_size: int | None = None
 
     def __init__(self, files: Files, folder: Path | None, holdout: Mapping[str, float] | None, on_bad_row: str) -> None:
         self.globs = file_access.globs_by_split(files, folder)
@@ -79,6 +77,10 @@ class FileSource(Definition, seqio.DataSource):
     def shuffles(self, split: str, asked: bool) -> bool:
         """Whether an uncached read is shuffled, given what its caller asked for."""
         return asked
+
+    def pool_size(self, split: str) -> int | None:
+        """How many examples are shuffled together when uncached; None to go by their bytes."""
+        return None
 
     def globs_of(self, split: str) -> list[str]:
         """The globs that the user gave for a split."""

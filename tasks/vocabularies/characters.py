@@ -134,8 +134,6 @@ def _sum_pieces(pieces: _Pieces, ids: np.ndarray, offsets: np.ndarray, eos_id: i
 
 
 def _not_utf8(texts: pa.Array) -> np.ndarray:
-    try:
-        texts.cast(pa.large_string())
-    except pa.ArrowInvalid:
-        return np.array([text.decode(errors="ignore").encode() != text for text in texts.to_pylist()])
-    return np.zeros(len(texts), bool)
+    if chunks.is_utf8(texts):
+        return np.zeros(len(texts), bool)
+    return np.array([text.decode(errors="ignore").encode() != text for text in texts.to_pylist()])

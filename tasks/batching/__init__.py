@@ -1,0 +1,1 @@
+"""From examples to batches: packing, token budgets and model features."""

@@ -1,0 +1,72 @@
+"""Pads examples of any shape into dense arrays, for a loader without a feature converter."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from tasks import chunks
+from tasks.batching.arrangement import Arrangement
+from tasks.batching.model_features import Slicer
+from tasks.chunks import Chunk
+
+# With no converter: true for the rows that hold an example.
+IS_EXAMPLE = "is_example"
+
+
+def padded(chunk: Chunk, height: int, widths: Mapping[str, int], with_lengths: bool) -> dict[str, np.ndarray]:
+    """`height` rows of each feature. A dimension is as long as `widths` says, or else as its longest.
+
+    With `with_lengths`, NAME_lengths holds a feature's first lengths, NAME_lengths_1 those of its
+    next dimension that varies, and so on.
+    """
+    arrays = {IS_EXAMPLE: np.arange(height) < chunk.num_rows} if with_lengths else {}
+    for name, column in chunks.columns_of(chunk).items():
+        flat, levels = chunks.unnest(column)
+        inner = [size for size in chunks.shape_of(column.type)[0] if size is not None]
+        shape, places = [height], [np.arange(chunk.num_rows)]
+        for level, offsets in enumerate(levels):
+            lengths = np.diff(offsets)
+            if with_lengths:
+                key = f"{name}_lengths" + (f"_{level}" if level else "")
+                arrays[key] = np.zeros(shape, np.int32)
+                arrays[key][tuple(places)] = lengths
+            shape.append(max(int(lengths.max(initial=0)), 0 if level else widths.get(name, 0)))
+            places = [
+                *(np.repeat(p, lengths) for p in places),
+                np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths),
+            ]
+        values = flat.to_numpy(zero_copy_only=False).reshape(-1, *inner)
+        arrays[name] = np.full([*shape, *inner], b"" if flat.type == chunks.TEXT else 0, values.dtype)
+        arrays[name][tuple(places)] = values
+    return arrays
+
+
+class PaddedFeatures:
+    """Takes the place of `ModelFeatures` where examples are delivered as they are.
+
+    `limits` are the features that are padded to a fixed length, and count towards a token budget.
+    """
+
+    pack = False
+
+    def __init__(self, limits: Mapping[str, int], with_lengths: bool) -> None:
+        self._limits, self._with_lengths = limits, with_lengths
+        self.widths = list(limits.values())
+
+    def lengths(self, group: Chunk) -> np.ndarray:
+        """For each example, the first length of each feature in `limits`."""
+        columns = [group.column(name).value_lengths().to_numpy() for name in self._limits]
+        return np.array(columns, np.int64).reshape(len(columns), group.num_rows).T
+
+    def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
+        """Each batch is padded when it is asked for, since its shape depends on its examples."""
+        shown = group.select([name for name in group.schema.names if name.isprintable()])
+        ordered = shown.take(pa.array(arrangement.examples))
+
+        def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
+            examples = ordered.slice(arrangement.bounds[start], arrangement.bounds[stop] - arrangement.bounds[start])
+            widths = dict(zip(self._limits, arrangement.widths[start].tolist(), strict=True))
+            return padded(examples, int(arrangement.heights[start:stop].sum()), widths, self._with_lengths)
+
+        return slicer

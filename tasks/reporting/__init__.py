@@ -1,0 +1,1 @@
+"""Shows what a mixture will deliver, before any training."""

@@ -1,0 +1,187 @@
+"""The plan of a mixture, in the figures that a person checks."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import seqio
+
+from tasks import randomness, registry, tables
+from tasks.batching import arrangement
+from tasks.cache import lookup, stats
+from tasks.errors import TaskcacheError
+from tasks.mixing import features, rates, tree
+from tasks.mixing.plan import Plan, Planner
+from tasks.reading.pipeline import Request
+
+# Muennighoff et al. 2023 (arXiv:2305.16264) find up to four epochs almost as good as new data.
+MANY_EPOCHS = 4
+_FILL_EXAMPLES = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskFigures:
+    """One task. A figure that cannot be known is None."""
+
+    name: str
+    examples: int | None  # These three as cached.
+    tokens: int | None
+    characters: int | None
+    example_share: float  # These three as delivered.
+    token_share: float
+    character_share: float | None
+    epochs: float | None
+    trimmed_share: float  # Of the task's tokens.
+    trimmed_tokens: float | None  # Over the whole budget.
+    unknown_share: float | None
+    repeated: bool
+    lengths: dict[str, list[int]]  # By feature, a histogram with a bin for each power of two from 1.
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """`str` gives a table, `to_json` the same for scripts, and `to_html` a page. A notebook shows the page."""
+
+    name: str
+    split: str
+    sequence_length: dict[str, int]
+    budget: float | None
+    tasks: list[TaskFigures]
+    packed_fill: float
+    padded_fill: float
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain dicts, lists and numbers."""
+        return dataclasses.asdict(self)
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from tasks.reporting import page  # Matplotlib is slow to import.
+
+        return page.document(self)
+
+    def _repr_html_(self) -> str:
+        from tasks.reporting import page
+
+        return page.fragment(self)
+
+    @property
+    def heading(self) -> str:
+        """What the figures are for."""
+        lengths = ", ".join(f"{name} {length:,}" for name, length in self.sequence_length.items())
+        return f"Split '{self.split}', lengths {lengths}" + (f", {self.budget:,.0f} tokens" if self.budget else "")
+
+    @property
+    def fill(self) -> str:
+        """A sentence on how full rows will be."""
+        return f"Rows will be {self.packed_fill:.1%} full if a Loader packs them, and {self.padded_fill:.1%} if not."
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """The header and the cells."""
+        header = "task,examples,tokens,characters,% examples,% tokens,% characters,epochs,trimmed,unknown,note"
+        return header.split(","), [
+            [
+                task.name,
+                *map(tables.number, (task.examples, task.tokens, task.characters)),
+                *map(tables.percent, (task.example_share, task.token_share, task.character_share)),
+                "" if task.epochs is None else f"{task.epochs:,.2f}",
+                *map(tables.percent, (task.trimmed_share, task.unknown_share)),
+                f"repeated over {MANY_EPOCHS} times" if task.repeated else "",
+            ]
+            for task in self.tasks
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name}\n{self.heading}\n\n{tables.table(*self.table(), left=(0, 10))}\n\n{self.fill}"
+
+
+def report(
+    mixture: str | tree.Provider, sequence_length: Mapping[str, int], budget: float | None = None, split: str = "train"
+) -> Report:
+    """What training on a mixture or task will deliver. It reads stats, indexes, and at most a small sample.
+
+    Args:
+        mixture: a task or mixture, or its name.
+        sequence_length: the length of each feature.
+        budget: how many tokens training will take, on all hosts together. Epochs need it.
+        split: the split to be read.
+    """
+    provider = registry.get(mixture)
+    if budget is not None and not 0 < budget < math.inf:
+        raise TaskcacheError(f"budget must be a number of tokens above 0, but is {budget!r}.")
+    planner = Planner(Request(sequence_length, split))
+    plan = planner.plan(provider)
+    features.check(provider.name, plan.tasks)
+    deliveries = {task.name: planner.delivery(task.name) for task in plan.tasks}
+    known = {name for delivery in deliveries.values() for name in delivery.lengths}
+    if not sequence_length or not sequence_length.keys() <= known:
+        raise TaskcacheError(f"A report needs lengths for some of {sorted(known)}, but has {sequence_length!r}.")
+    drawn = _drawn(provider.name, planner, plan, budget)
+    totals = {unit: sum(count * deliveries[name].mean(unit) for name, count in drawn.items()) for unit in rates.UNITS}
+    has_characters = (
+        all(delivery.characters is not None for delivery in deliveries.values()) and totals[rates.CHARACTERS]
+    )
+    figures = []
+    for task in plan.tasks:
+        delivery, count = deliveries[task.name], drawn[task.name]
+        sizes, unknown = _cached(task, split)
+        epochs = count / delivery.examples if budget and delivery.examples else None
+        bins = {name: np.log2(np.maximum(lengths, 1)).astype(int) for name, lengths in delivery.lengths.items()}
+        figures.append(
+            TaskFigures(
+                task.name,
+                *sizes,
+                example_share=count / totals[rates.EXAMPLES],
+                token_share=count * delivery.tokens / totals[rates.TOKENS],
+                character_share=count * delivery.mean(rates.CHARACTERS) / totals[rates.CHARACTERS]
+                if has_characters
+                else None,
+                epochs=epochs,
+                trimmed_share=delivery.trimmed / max(delivery.tokens + delivery.trimmed, 1e-9),
+                trimmed_tokens=count * delivery.trimmed if budget else None,
+                unknown_share=unknown,
+                repeated=bool(epochs and epochs > MANY_EPOCHS),
+                lengths={name: np.bincount(which).tolist() for name, which in bins.items()},
+            )
+        )
+    fills = _fills([deliveries[f.name].lengths for f in figures], [f.example_share for f in figures], sequence_length)
+    return Report(provider.name, split, dict(sequence_length), budget, figures, *fills)
+
+
+def _drawn(name: str, planner: Planner, plan: Plan, budget: float | None) -> dict[str, float]:
+    """The examples that each task gives before the budget is spent."""
+    if budget is None and len(plan.phases) > 1:
+        raise TaskcacheError(f"The shares of the Phases '{name}' depend on how long training is. Give a budget.")
+    left = budget or 1.0
+    drawn: dict[str, float] = collections.defaultdict(float)
+    for phase, end in zip(plan.phases, [*(later.start for later in plan.phases[1:]), math.inf], strict=True):
+        mean = planner.mean(phase.rates, rates.TOKENS, f"The report of '{name}'")
+        examples = min(end - phase.start, max(left, 0) / mean)
+        left -= examples * mean
+        for task, rate in phase.rates.items():
+            drawn[task] += rate * examples
+    return drawn
+
+
+def _cached(task: seqio.Task, split: str) -> tuple[tuple[int | None, int | None, int | None], float | None]:
+    try:
+        cache = lookup.require(task)
+    except lookup.NotCachedError:
+        return (None, None, None), None
+    return stats.sizes(task.output_features, cache.stats(split)), cache.unknown_share(split)
+
+
+def _fills(lengths: list[dict[str, np.ndarray]], shares: list[float], widths: Mapping[str, int]) -> tuple[float, float]:
+    """Packs and pads a sample of lengths, as a loader would."""
+    drawn = []
+    counts = np.diff(np.round(np.cumsum(shares) * _FILL_EXAMPLES), prepend=0).astype(int)
+    for of_task, count in zip(lengths, counts, strict=True):
+        some = next(iter(of_task.values()))
+        picks = np.resize(randomness.permutation(len(some), "fill"), count)
+        drawn.append(np.stack([of_task.get(name, np.ones_like(some))[picks] for name in widths], axis=1))
+    sample = np.minimum(np.concatenate(drawn), list(widths.values()))
+    rows = float(sample.sum() / sum(widths.values()))
+    return rows / len(arrangement.packed(sample, list(widths.values()))), rows / len(sample)

@@ -1,0 +1,134 @@
+"""Files with one JSON object on each line."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from tasks import chunks
+from tasks.chunks import Chunk
+from tasks.errors import suggestion
+from tasks.sources import lines
+from tasks.sources.base import BadRows, Piece
+from tasks.sources.columns import Columns, ColumnsArgument, follow, follow_column
+from tasks.sources.files import Files, Path
+from tasks.sources.text import LineSource
+
+# Numbers stay as they are written.
+_AS_WRITTEN = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_ARROW_TYPES = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}
+
+
+class JsonLines(LineSource):
+    """JSON Lines. A number or a boolean becomes its text.
+
+    Args:
+        files: `{split: glob or list of globs}`; a bare glob means "train".
+        columns: `{feature: key or format string}`. A dotted name such as "answers.text.0" reaches inside.
+        folder, encoding, holdout, on_bad_row: as for `Text`.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        columns: ColumnsArgument = None,
+        *,
+        folder: Path | None = None,
+        encoding: str = "utf-8",
+        holdout: Mapping[str, float] | None = None,
+        on_bad_row: str = "error",
+    ) -> None:
+        super().__init__(files, folder, holdout, on_bad_row)
+        self.columns, self.encoding = Columns(columns), lines.canonical(encoding)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.columns.schema
+
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+        for block in self._blocks(piece):
+            yield self.columns.chunk(self._at_once(block.data) or self._line_by_line(block, bad_rows))
+
+    def _at_once(self, data: bytes) -> dict[str, pa.Array] | None:
+        """Arrow's parse, if every line is flawless and typed like the first."""
+        rows = [row for row in data.split(b"\n") if row and not row.isspace()]
+        try:
+            kind = _type_of(json.loads(rows[0]), self.columns.names)
+            options = pyarrow.json.ParseOptions(pa.schema(list(kind)), unexpected_field_behavior="ignore")
+            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+            # Arrow crashes on some lines that are not objects.
+            if not all(row.startswith(b"{") for row in rows) or not lines.decodes(data):
+                return None
+            table = pyarrow.json.read_json(pa.BufferReader(data), reading, options)
+            cells = {name: follow_column(table, name) for name in self.columns.names}
+            for column in cells.values():
+                column.validate(full=True)
+                if column.null_count or len(column) != len(rows):
+                    return None
+                if pa.types.is_integer(column.type) and b"-0" in data and pc.any(pc.equal(column, 0)).as_py():
+                    return None
+        except (ValueError, LookupError, RecursionError, pa.ArrowException):
+            return None
+        return {name: column.cast(pa.large_string()) for name, column in cells.items()}
+
+    def _line_by_line(self, block: lines.Block, bad_rows: BadRows) -> dict[str, pa.Array]:
+        rows = []
+        for index, row in enumerate(block.data.split(b"\n")):
+            try:
+                if row and not row.isspace():
+                    rows.append(self._cells(row))
+            except _BadLineError as error:
+                bad_rows.add(block.place(index), str(error))
+        return {name: pa.array([row[i] for row in rows], chunks.TEXT) for i, name in enumerate(self.columns.names)}
+
+    def _cells(self, row: bytes) -> list[bytes]:
+        try:
+            record = _AS_WRITTEN.decode(row.decode())
+        except UnicodeDecodeError:
+            raise _BadLineError(lines.undecodable(self.encoding)) from None
+        except json.JSONDecodeError as error:
+            raise _BadLineError(f"the line is not one JSON value ({error.msg}: character {error.colno})") from None
+        except RecursionError:
+            raise _BadLineError("the JSON is nested too deeply") from None
+        if not isinstance(record, dict):
+            raise _BadLineError("the line is not a JSON object; JSON Lines has one object on each line")
+        return [_text(record, name) for name in self.columns.names]
+
+
+class _BadLineError(Exception):
+    pass
+
+
+def _text(record: dict[str, Any], name: str) -> bytes:
+    try:
+        value = follow(record, name)
+    except KeyError:
+        hint = suggestion(name, record).rstrip("?").replace(" Did", "; did")
+        raise _BadLineError(f"there is no key '{name}' among {list(record)[:20]}{hint}") from None
+    if value is None:
+        raise _BadLineError(f"'{name}' is null")
+    if isinstance(value, dict | list):
+        inside = next(iter(value), "key") if isinstance(value, dict) else 0
+        raise _BadLineError(
+            f"'{name}' is not text but a {type(value).__name__}; name a part of it, as '{name}.{inside}'"
+        )
+    try:
+        return json.dumps(value).encode() if isinstance(value, bool) else value.encode()
+    except UnicodeEncodeError:
+        raise _BadLineError(f"'{name}' holds half of a surrogate pair, which is not Unicode text") from None
+
+
+def _type_of(value: Any, names: list[str]) -> pa.DataType:
+    """The Arrow type of the named parts of a value. KeyError for what Arrow would not give as it is written."""
+    if isinstance(value, list):
+        return pa.list_(_type_of(value[0], [name.partition(".")[2] for name in names]))
+    if not isinstance(value, dict):
+        return _ARROW_TYPES[type(value) if names == [""] * len(names) else object]
+    inside: dict[str, list[str]] = {}
+    for name in names:
+        key, _, rest = (name, "", "") if name in value else name.partition(".")
+        inside.setdefault(key, []).append(rest)
+    return pa.struct({key: _type_of(value[key], rests) for key, rests in inside.items()})

@@ -1,0 +1,205 @@
+"""CSV and TSV files."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from tasks import chunks
+from tasks.chunks import Chunk
+from tasks.errors import TaskcacheError, suggestion
+from tasks.sources import lines, table_layout
+from tasks.sources.base import BadRows, FileSource, Piece
+from tasks.sources.columns import Columns, ColumnsArgument
+from tasks.sources.files import Files, Path
+from tasks.sources.table_layout import Layout
+
+csv.field_size_limit(max(csv.field_size_limit(), 2 * lines.MAX_EXAMPLE_BYTES))
+
+
+class Table(FileSource):
+    """Delimited text with a header. Cells stay text, and rows with no text at all are left out.
+
+    Args:
+        files: `{split: glob or list of globs}`; a bare glob means "train".
+        columns: `{feature: column or format string}`. Case and spaces in the header do not matter.
+        names: the names of all columns, for files without a header.
+        delimiter: by default whichever of comma, tab and semicolon gives the columns.
+        quoted: whether quotes enclose cells as in CSV. By default they do, except in a TSV that shows otherwise.
+        folder, encoding, holdout, on_bad_row: as for `Text`.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        columns: ColumnsArgument = None,
+        *,
+        names: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        quoted: bool | None = None,
+        folder: Path | None = None,
+        encoding: str = "utf-8",
+        holdout: Mapping[str, float] | None = None,
+        on_bad_row: str = "error",
+    ) -> None:
+        super().__init__(files, folder, holdout, on_bad_row)
+        self.columns, self.encoding = Columns(columns), lines.canonical(encoding)
+        self.names, self.delimiter, self.quoted = None if names is None else list(names), delimiter, quoted
+        if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
+            raise TaskcacheError(f"delimiter must be one ASCII character, but is {delimiter!r}.")
+        for name in self.columns.names if self.names is not None else ():
+            if name not in (self.names or ()):
+                raise TaskcacheError(f"The column '{name}' is not in names={names}.{suggestion(name, names or ())}")
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.columns.schema
+
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+        # A quoted cell may hold line ends, so a table is read from its start.
+        path, blocks = piece.file.path, (block.data for block in lines.whole(piece.file, self.encoding))
+        start = b"".join(itertools.islice(blocks, 1))
+        if not start.strip():
+            return
+        layout = table_layout.find(path, start.decode(errors="replace"), self.columns.names, self.names, self.delimiter)
+        rows = _Rows(self, path, layout, bad_rows)
+        held, attempted = [b"".join(start.split(b"\n", layout.header_lines)[layout.header_lines :])], 0
+        for data in blocks:
+            # An open quote waits for twice as much text each time, so that the work stays linear.
+            if (size := sum(map(len, held))) >= 2 * attempted or size > lines.MAX_EXAMPLE_BYTES:
+                cells, rest = rows.parse(b"".join(held), last=False)
+                yield self.columns.chunk(cells)
+                held, attempted = [rest], len(rest)
+            held.append(data)
+        yield self.columns.chunk(rows.parse(b"".join(held), last=True)[0])
+
+
+class _Rows:
+    """Parses one file's rows, a block at a time."""
+
+    def __init__(self, table: Table, path: str, layout: Layout, bad_rows: BadRows) -> None:
+        self._table, self._path, self._layout, self._bad_rows = table, path, layout, bad_rows
+        self._line = layout.header_lines + 1
+        is_tsv = layout.delimiter == "\t" or (layout.delimiter == table_layout.NO_DELIMITER and ".tsv" in path.lower())
+        self._guards_rows = is_tsv and table.quoted is None
+        self._quoted = table.quoted if table.quoted is not None else (not is_tsv or layout.quoted_header or None)
+        delimiter = f"\\x{ord(layout.delimiter):02x}"
+        # Arrow would accept `"a"b` and a quote left open, so it gets only blocks without them.
+        inside = '(?:[^"\\n]|"")*|(?:[^"\\t]|"")*' if self._guards_rows else '(?:[^"]|"")*'
+        cell = f'(?:"(?:{inside})"|[^"\\n{delimiter}][^\\n{delimiter}]*|)'
+        self._well_quoted = f"^{cell}(?:[\\n{delimiter}]{cell})*$"
+
+    def parse(self, data: bytes, last: bool) -> tuple[dict[str, pa.Array], bytes]:
+        """The wanted columns of the whole rows in `data`, and what remains of it."""
+        if self._quoted is None and b'"' in data:
+            self._quoted = table_layout.uses_quoting(data.decode(errors="replace"), self._layout.width)
+        end = len(data)
+        if self._quoted and not last and data.count(b'"') % 2:
+            opening = _last_quoted_start(data, self._layout.delimiter.encode())
+            end = data.rfind(b"\n", 0, opening) + 1
+        columns = self._at_once(data[:end])
+        if columns is None:
+            columns, end = self._row_by_row(data, last)
+        self._line += data.count(b"\n", 0, end)
+        if len(data) - end > lines.MAX_EXAMPLE_BYTES:
+            raise TaskcacheError(f"{lines.too_long(self._path, self._line)} A quote may have been left open.")
+        return dict(zip(self._table.columns.names, columns, strict=True)), data[end:]
+
+    def _at_once(self, data: bytes) -> list[pa.Array] | None:
+        """Arrow's parse, if the block is flawless."""
+        layout = self._layout
+        if (
+            layout.spaced
+            or layout.width != layout.full_width
+            or not lines.decodes(data)
+            or data.startswith(b"\xef\xbb\xbf")
+        ):
+            return None
+        if self._quoted and b'"' in data:
+            whole = chunks.from_text_bytes(data, chunks.offsets_of([len(data)]))
+            if not pc.match_substring_regex(whole, self._well_quoted)[0].as_py():
+                return None
+        names = [str(index) for index in range(layout.width)]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                pyarrow.csv.ParseOptions(layout.delimiter, '"' if self._quoted else False, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [column.combine_chunks() for column in table.columns]
+        # Rows that may be blank, or the header again, are for the slow path to judge.
+        is_odd = None
+        for column, name in zip(columns, layout.header or [""] * len(columns), strict=True):
+            is_short = pc.less_equal(pc.binary_length(column), len(name.encode()) + 8)
+            is_odd = is_short if is_odd is None else pc.and_(is_odd, is_short)
+        odd = pa.record_batch(columns, names).filter(is_odd)
+        if any(map(self._is_filler, zip(*(column.to_pylist() for column in odd.columns), strict=True))):
+            return None
+        return [columns[place] for place in layout.places]
+
+    def _is_filler(self, cells: Sequence[str]) -> bool:
+        """A row without text, or the header again, as where files were joined."""
+        header = self._layout.header
+        if len(header) > 1 and len(cells) == len(header) and cells[0].strip().casefold()[:1] == header[0][:1]:
+            return [*map(table_layout.plain, cells)] == header or not "".join(cells).strip()
+        return not "".join(cells).strip()
+
+    def _row_by_row(self, data: bytes, last: bool) -> tuple[list[pa.Array], int]:
+        layout = self._layout
+        texts = list(io.StringIO(data.decode(errors="surrogateescape"), newline="\n"))
+        rows: list[list[bytes]] = []
+        done = 0
+        while done < len(texts):
+            reader = csv.reader(
+                (texts[index] for index in range(done, len(texts))),
+                delimiter=layout.delimiter,
+                quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
+                skipinitialspace=layout.spaced,
+                strict=True,
+            )
+            first = done
+            try:
+                for cells in reader:
+                    if self._guards_rows and any(
+                        "\n" in cell and cell.count("\t") >= layout.width - 1 for cell in cells
+                    ):
+                        raise csv.Error
+                    if not self._is_filler(cells) and self._is_good(cells, self._line + done):
+                        rows.append([cells[place].encode() for place in layout.places])
+                    done = first + reader.line_num
+            except csv.Error as error:
+                if not last and "end of data" in str(error):
+                    break
+                # Only the line that opens the quote is bad: the rows after it are read again.
+                cause = "a quote opens a cell and does not close it; if quotes are part of the text, give quoted=False"
+                self._bad_rows.add(f"line {self._line + done}".__str__, cause)
+                done += 1
+        columns = [pa.array([row[index] for row in rows], chunks.TEXT) for index in range(len(layout.places))]
+        return columns, len(data) - len("".join(texts[done:]).encode(errors="surrogateescape"))
+
+    def _is_good(self, cells: list[str], line: int) -> bool:
+        layout = self._layout
+        if re.search("[\udc80-\udcff]", "".join(cells)):
+            cause = lines.undecodable(self._table.encoding)
+        elif len(cells) < layout.width or "".join(cells[layout.full_width :]).strip():
+            cause = f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, and the table has {layout.width} columns"
+            cause += (
+                "; if quotes enclose cells, give quoted=True" if self._quoted is False and '"' in "".join(cells) else ""
+            )
+        else:
+            return True
+        self._bad_rows.add(f"line {line}".__str__, cause)
+        return False
+
+
+def _last_quoted_start(data: bytes, delimiter: bytes) -> int:
+    """A guess at where the quoted cell that is still open began. A wrong one only costs the slow path."""
+    return max(data.rfind(delimiter + b'"'), data.rfind(b'\n"') + 1, 0)
