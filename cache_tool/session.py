@@ -39,7 +39,7 @@ def loaded(values: flags.FlagValues) -> Iterator[Setup]:
         with lookup.only([output, *(path for path in of_modules if path != lookup.default_folder()), *others]):
             yield setup
     finally:
-        seqio.set_global_cache_dirs(before)
+        seqio.set_global_cache_dirs([*before, lookup.default_folder()])
 
 
 def _demo() -> str:

@@ -68,7 +68,7 @@ class Digester:
         if len(text) < 1024 and ("." in text or os.sep in text):
             self.paths.add(text)
         # Paths built from `__file__` change when the project moves.
-        return text.replace(self._project + os.sep, "", 1) if self._project else text
+        return f"{text}{os.sep}".removeprefix(self._project + os.sep).removesuffix(os.sep) if self._project else text
 
     def _parts(self, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -57,7 +57,9 @@ class JsonLines(LineSource):
         rows = [row for row in data.split(b"\n") if row and not row.isspace()]
         try:
             kind = _type_of(json.loads(rows[0]), self.columns.names)
-            options = pyarrow.json.ParseOptions(pa.schema(list(kind)), unexpected_field_behavior="ignore")
+            options = pyarrow.json.ParseOptions(
+                explicit_schema=pa.schema(list(kind)), unexpected_field_behavior="ignore"
+            )
             reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
             # Arrow crashes on some lines that are not objects.
             if not all(row.startswith(b"{") for row in rows) or not lines.decodes(data):

@@ -101,8 +101,6 @@ def within(file: File, start: int, stop: int) -> Iterator[Block]:
             if end is None or end.end() == len(data):
                 return
             start, data = start - 1 + end.end(), data[end.end() :]
-        else:
-            data = data.removeprefix(codecs.BOM_UTF8)
         first_line = functools.cache(functools.partial(_line_at, file, start))
         begun = len(data) - max(data.rfind(b"\n"), data.rfind(b"\r")) - 1
         if begun:
@@ -110,7 +108,7 @@ def within(file: File, start: int, stop: int) -> Iterator[Block]:
             if rest is None:
                 raise too_long(file.path, first_line() + _normal(data).count(b"\n"))
             data += rest
-    yield Block(_normal(data), first_line)
+    yield Block(_normal(data if start else data.removeprefix(codecs.BOM_UTF8)), first_line)
 
 
 def _rest_of_line(raw: IO[bytes], limit: int) -> bytes | None:

@@ -129,7 +129,9 @@ class _Rows:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                pyarrow.csv.ParseOptions(layout.delimiter, '"' if self._quoted else False, newlines_in_values=True),
+                pyarrow.csv.ParseOptions(
+                    delimiter=layout.delimiter, quote_char='"' if self._quoted else False, newlines_in_values=True
+                ),
                 pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())),
             )
         except pa.ArrowInvalid:

@@ -90,7 +90,9 @@ class Tfds(Definition, seqio.DataSource):
             part, hosts = tfds.even_splits(part, hosts)[host], 1
         shuffle = shuffle and hosts == 1
         order = {} if shuffle else {"interleave_cycle_length": 1}
-        config = tfds.ReadConfig(shuffle_seed=seed, try_autocache=False, skip_prefetch=True, **order)
+        config = tfds.ReadConfig(
+            shuffle_seed=seed, try_autocache=False, skip_prefetch=True, enable_ordering_guard=False, **order
+        )
         dataset = self._builder().as_dataset(part, shuffle_files=shuffle, read_config=config)
         dataset = dataset.shard(hosts, host) if hosts > 1 else dataset
         if self.columns is None:

@@ -1,0 +1,22 @@
+"""Builds the inputs once, and runs the named benchmarks, or all."""
+
+import argparse
+import importlib
+import os
+import pathlib
+
+from benchmarks import inputs
+
+NAMES = ("command", "throughput", "formats", "loading", "mixing", "memory")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("folder", type=pathlib.Path, help="for corpora and caches; `memory` needs 20 GB, the others 5")
+parser.add_argument("names", nargs="*", help=f"some of {', '.join(NAMES)}")
+arguments = parser.parse_args()
+os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parent.parent.resolve())
+arguments.folder.mkdir(parents=True, exist_ok=True)
+os.chdir(arguments.folder)
+inputs.prepare()
+for name in arguments.names or NAMES:
+    print(f"\n## {name}", flush=True)
+    importlib.import_module(f"benchmarks.{name}").run()

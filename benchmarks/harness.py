@@ -1,0 +1,72 @@
+"""Runs each measurement in a process of its own, and prints ratios."""
+
+import dataclasses
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+CORES = len(os.sched_getaffinity(0))
+
+
+@dataclasses.dataclass
+class Timing:
+    seconds: float
+    megabytes: float  # The peak of the largest process.
+    result: Any = None
+
+
+def command(*arguments: str) -> Timing:
+    """A whole Python command, imports and all. The result is what it printed."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *arguments], stdout=out, stderr=err)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        err.seek(0)
+        if status:
+            raise RuntimeError(err.read()[-3000:])
+        return Timing(seconds, usage.ru_maxrss / 1024, out.read())
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Timing:
+    """A function that returns `(seconds, result)`, and so leaves its imports out."""
+    timing = command("-m", "benchmarks.harness", function.__module__, function.__name__, json.dumps(arguments))
+    timing.seconds, timing.result = json.loads(timing.result.splitlines()[-1])
+    return timing
+
+
+def timed(work: Callable[[], Any], times: int = 1) -> tuple[float, Any]:
+    """The shortest of some runs, and the last result."""
+    runs = []
+    for _ in range(times):
+        start = time.perf_counter()
+        result = work()
+        runs.append(time.perf_counter() - start)
+    return min(runs), result
+
+
+def best(measure: Callable[[], Timing], times: int) -> Timing:
+    return min((measure() for _ in range(times)), key=lambda timing: timing.seconds)
+
+
+def compare(label: str, ours: Timing, peer: str, theirs: Timing, same: bool = True) -> None:
+    """With `same`, both must have come to the same tokens."""
+    assert not same or ours.result == theirs.result, (label, ours.result, theirs.result)
+    print(
+        f"{label:<52}{ours.seconds:7.2f} s {ours.megabytes:6.0f} MB | {peer:<16}{theirs.seconds:7.2f} s"
+        f" {theirs.megabytes:6.0f} MB | {theirs.seconds / ours.seconds:6.2f}x",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    module, name, given = sys.argv[1:]
+    print(json.dumps(getattr(importlib.import_module(module), name)(*json.loads(given))), flush=True)
+    os._exit(0)

@@ -1,0 +1,308 @@
+import itertools
+import json
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import seqio
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tasks
+from tasks import Loader
+from tasks.batching import arrangement, groups
+from tasks.batching.model_features import ModelFeatures
+from tasks.cache.folder import Cache
+from tasks.preprocessors import concatenate, span_corruption
+from tasks.reading import windows
+from tests import helpers
+from tests.helpers import decode, prose, text_task
+
+P, CACHE = seqio.preprocessors, seqio.CacheDatasetPlaceholder()
+LM, TRAIN, ONCE = seqio.LMFeatureConverter, {"shuffle": True, "num_epochs": None}, {"shuffle": True, "num_epochs": 1}
+
+
+@pytest.fixture
+def small_groups(monkeypatch):
+    for name, value in {"_FIRST_TOKENS": 2000, "_TOKENS": 2000, "_SLOTS_PER_GROUP": 8}.items():
+        monkeypatch.setattr(groups, name, value)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 8192)
+    monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", 1024)
+
+
+def segments(batches):
+    for batch in batches:
+        for tokens, ids in zip(batch["decoder_target_tokens"], batch["decoder_segment_ids"], strict=True):
+            yield from (decode(tokens[ids == segment]) for segment in range(1, ids.max() + 1))
+
+
+def take(loader, count):
+    return [{name: array.tolist() for name, array in batch.items()} for batch in itertools.islice(loader, count)]
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        LM,
+        seqio.EncDecFeatureConverter,
+        seqio.PrefixLMFeatureConverter,
+        lambda **k: seqio.PrefixLMFeatureConverter(False, **k),
+    ],
+)
+def test_features_are_seqios_row_for_row(kind, pack):
+    converter = kind(pack=pack, bos_id=5)
+    lengths = {name: {"inputs": 9, "targets": 14}[name] for name in converter.TASK_FEATURES}
+    random = np.random.default_rng(0)
+    examples = [
+        {name: random.integers(1, 99, random.integers(1, most + 1)).tolist() for name, most in lengths.items()}
+        for _ in range(60)
+    ]
+    chunk = pa.RecordBatch.from_pylist(examples, pa.schema(dict.fromkeys(lengths, pa.large_list(pa.int32()))))
+    features = ModelFeatures.of(converter, lengths)
+    rows = (
+        arrangement.packed(features.lengths(chunk), features.widths)
+        if pack
+        else arrangement.one_each(60, features.widths)
+    )
+    ours = features.build(chunk, rows)(0, len(rows))
+
+    # A full example after each row makes seqio's packer close the row there.
+    full = {name: [1] * most for name, most in lengths.items()}
+    fed = [
+        x
+        for start, stop in itertools.pairwise(rows.bounds)
+        for x in (*(examples[i] for i in rows.examples[start:stop]), full)
+    ]
+    signature = {name: tf.TensorSpec([None], tf.int32) for name in lengths}
+    for row in range(0, len(rows), 7):
+        start = rows.bounds[row] + row
+        part = fed[start : rows.bounds[row + 1] + row]
+        dataset = tf.data.Dataset.from_generator(part.__iter__, output_signature=signature)
+        assert helpers.plain(converter(dataset, lengths)) == [
+            {name: array[row].tolist() for name, array in ours.items()}
+        ]
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 20)), min_size=1), st.integers(29, 99))
+def test_arrangements_hold_every_example_once_and_within_bounds(pairs, budget):
+    lengths = np.array(pairs)
+    for arranged in (
+        arrangement.packed(lengths, [9, 20]),
+        arrangement.budgeted(lengths, budget, 0),
+        arrangement.budgeted_in_few_shapes(lengths, budget, [9, 20], 0),
+    ):
+        assert sorted(arranged.examples) == list(range(len(pairs)))
+        for slot, (start, stop) in enumerate(itertools.pairwise(arranged.bounds)):
+            inside = lengths[arranged.examples[start:stop]]
+            assert ((inside.sum(axis=0) if arranged.is_packed else inside) <= arranged.widths[slot]).all()
+            assert arranged.is_packed or len(inside) <= arranged.heights[slot] <= budget / max(
+                1, arranged.widths[slot].sum()
+            )
+
+
+def test_packing_fills_rows_and_loses_nothing():
+    lines = prose(3000)
+    text_task("t", lines)
+    loader = Loader("t", {"targets": 512}, LM(), batch_size=7, **ONCE)
+    batches = list(loader)
+    assert sorted(segments(batches)) == sorted(lines)
+    weights = np.concatenate([batch["decoder_loss_weights"] for batch in batches])
+    assert len(weights) % 7 == 0
+    assert weights[weights.any(axis=1)].mean() > 0.985
+    assert loader.counts() == {"t": {"examples": len(lines), "tokens": weights.sum(), "trimmed_tokens": 0}}
+
+
+def test_id_0_is_a_token():
+    source = seqio.FunctionDataSource(
+        lambda split, shuffle_files: tf.data.Dataset.from_tensors({"targets": [0, 7, 0, 8]}).repeat(2), ["train"]
+    )
+    task = seqio.Task("t", source, {"targets": seqio.Feature(seqio.PassThroughVocabulary(9), add_eos=False)})
+    (row,) = Loader(task, {"targets": 9}, LM(), **ONCE)
+    assert row["decoder_segment_ids"].tolist() == [1, 1, 1, 1, 2, 2, 2, 2, 0]
+    assert row["decoder_loss_weights"].tolist() == [1] * 8 + [0]
+
+
+@pytest.mark.parametrize("count", [2, 500])
+@pytest.mark.parametrize("batching", [{"batch_size": 3}, {"max_tokens": 400}])
+def test_on_a_finite_pass_hosts_take_equal_steps_and_share_everything(small_groups, count, batching):
+    text_task("t", prose(count))
+    converter = LM(pack="batch_size" in batching)
+    hosts = [
+        list(Loader("t", {"targets": 200}, converter, seed=h, shard_info=seqio.ShardInfo(h, 4), **batching, **ONCE))
+        for h in range(4)
+    ]
+    assert len({len(batches) for batches in hosts}) == 1
+    tokens = np.concatenate(
+        [b["decoder_target_tokens"][b["decoder_loss_weights"] == 1] for batches in hosts for b in batches]
+    )
+    assert sorted(decode(line) for line in np.split(tokens, np.flatnonzero(tokens == 1)[:-1])) == sorted(prose(count))
+
+
+@seqio.map_over_dataset(num_seeds=1)
+def random_cut(example, seed):
+    return {"targets": example["targets"][tf.random.stateless_uniform([], seed, 0, 5, tf.int32) :]}
+
+
+class OwnConverter(LM):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("steps", "converter", "options", "replays"),
+    [
+        ([P.append_eos], LM(), {"batch_size": 5}, False),
+        ([P.append_eos], LM(), {"batch_size": 2, "num_epochs": 2, "shard_info": seqio.ShardInfo(1, 2)}, False),
+        ([P.append_eos], LM(pack=False), {"max_tokens": 300}, False),
+        ([P.append_eos, concatenate], LM(), {"batch_size": 5}, False),
+        ([span_corruption, P.append_eos], seqio.EncDecFeatureConverter(), {"batch_size": 5}, False),
+        ([random_cut], LM(), {"batch_size": 5}, False),
+        ([P.append_eos], None, {"batch_size": 9, "use_cached": False}, True),
+        ([random_cut, lambda dataset: dataset.skip(1)], LM(), {"batch_size": 5}, True),
+        ([P.append_eos], OwnConverter(), {"batch_size": 5}, True),
+    ],
+)
+def test_a_restored_loader_gives_the_batches_of_an_unbroken_one(tool, small_groups, steps, converter, options, replays):
+    for name, lines in (("a", prose(400)), ("b", prose(600)[-30:])):
+        text_task(
+            name,
+            lines,
+            preprocessors=[P.tokenize, CACHE, *steps],
+            vocabulary=tasks.vocabulary("bytes", 10),
+            shuffle_buffer_size=20,
+        )
+    tool()
+    lengths = dict.fromkeys(converter.TASK_FEATURES if converter else ["targets"], 80)
+    mixture = tasks.Mixture("m", [("a", 3), ("b", 1)])
+    unbroken, restored = (
+        Loader(mixture, lengths, converter, **{"use_cached": True, **TRAIN, **options}) for _ in range(2)
+    )
+    states, batches = [], []
+    for _ in range(120):
+        states.append(json.dumps(unbroken.get_state()))
+        batches += take(unbroken, 1)
+    assert restored.resumes_by_replay == replays
+    assert len(states[-1]) < 1500
+    for start in (0, 41, 97):
+        restored.set_state(json.loads(states[start]))
+        assert take(restored, 120 - start) == batches[start:]
+        assert restored.get_state() == unbroken.get_state()
+
+
+def test_a_state_works_in_a_new_process(tool):
+    helpers.write("a.txt", prose(300))
+    helpers.write_code(
+        "run.py",
+        """
+        import seqio, tasks
+
+        @tasks.provider({"targets": tasks.input_types.text()})
+        def lines(settings, name):
+            yield from open(name)
+
+        tasks.register(tasks.Task("a", tasks.Provider(lines, "a.txt"), vocabulary="bytes"))
+        loader = tasks.Loader("a", {"targets": 64}, seqio.LMFeatureConverter(), shuffle=True, num_epochs=None, batch_size=8)
+    """,
+    )
+    loader = __import__("run").loader
+    take(loader, 400)
+    code = f"from run import *; loader.set_state({loader.get_state()!r}); print(next(loader)['decoder_target_tokens'].tolist())"
+    out, err = helpers.python("-c", code)
+    assert json.loads(out) == next(loader)["decoder_target_tokens"].tolist()
+    assert "resumes by replay" in err
+
+
+def test_resuming_late_reads_no_more_than_resuming_early(tool, small_groups, monkeypatch):
+    text_task("t", prose(3000), shuffle_buffer_size=20)
+    tool()
+    loader = Loader("t", {"targets": 80}, LM(), use_cached=True, batch_size=8, **TRAIN)
+    take(loader, 1500)
+    state = loader.get_state()
+    loader.close()
+    blocks, read = [], Cache.block
+    monkeypatch.setattr(Cache, "block", lambda *arguments: blocks.append(1) or read(*arguments))
+    loader.set_state(state)
+    next(loader)
+    assert 0 < len(blocks) < 50
+
+
+def test_a_state_from_something_else_is_refused(tool):
+    task = text_task("t", ["x", "y"])
+    tool()
+
+    def make(task=task, **changes):
+        return Loader(task, {"targets": 8}, **{"feature_converter": LM(), "use_cached": True, **TRAIN, **changes})
+
+    state = make().get_state()
+    for loader, reason in (
+        (make(seed=1), "seed=0"),
+        (make(shard_info=seqio.ShardInfo(0, 2)), "num_shards=1"),
+        (make(feature_converter=LM(pack=False)), "feature converter"),
+        (make(task.replace(preprocessors=task.preprocessors[:-1])), "preprocessors"),
+    ):
+        with pytest.raises(tasks.TaskcacheError, match=reason):
+            loader.set_state(state)
+    with pytest.raises(tasks.TaskcacheError, match="Upgrade"):
+        make().set_state({**state, "version": 2})
+    helpers.write("t.txt", ["x", "z"])
+    tool()
+    with pytest.raises(tasks.TaskcacheError, match="the data"):
+        make().set_state(state)
+
+
+def test_the_order_is_the_same_in_every_release(tool):
+    text_task("a", list("abcdefg"))
+    text_task("b", list("XYZ"))
+    tool()
+    loader = Loader(
+        tasks.Mixture("m", [("a", 2), ("b", 1)]), {"targets": 6}, LM(), use_cached=True, batch_size=4, **TRAIN
+    )
+    assert "".join(segments(itertools.islice(loader, 2))) == "PIN"
+    unpacked = Loader("a", {"targets": 2}, use_cached=True, batch_size=14, seed=1, **TRAIN)
+    assert decode(next(unpacked)["targets"].ravel()) == "PIN"
+
+
+def test_token_budgets():
+    text_task("t", prose(3000))
+    batches = [
+        b["decoder_loss_weights"] for b in Loader("t", {"targets": 128}, LM(pack=False), max_tokens=1024, **ONCE)
+    ]
+    widths = [batch.shape[1] for batch in batches]
+    assert max(batch.size for batch in batches) <= 1024
+    assert sum(batch.sum() for batch in batches) > 0.95 * sum(batch.size for batch in batches)
+    assert widths[:20] not in (sorted(widths[:20]), sorted(widths[:20])[::-1])
+    rounded = Loader("t", {"targets": 128}, LM(pack=False), max_tokens=1024, round_shapes=True, **ONCE)
+    assert {batch["decoder_loss_weights"].shape for batch in rounded} <= {
+        (1024 // width, width) for width in (8, 16, 32, 64, 128)
+    }
+
+
+def test_trimmed_tokens_are_counted():
+    text_task("t", ["abcdefgh", "ab"], preprocessors=[P.tokenize, P.append_eos_after_trim])
+    loader = Loader("t", {"targets": 4}, LM(), **ONCE)
+    list(loader)
+    assert loader.counts() == {"t": {"examples": 2, "tokens": 7, "trimmed_tokens": 5}}
+
+
+def test_an_error_never_passes_for_the_end_and_threads_stop():
+    tasks.register(tasks.Task("bad", tasks.Text(helpers.write("bad.txt", b"ok\n\xff\n")), vocabulary="bytes"))
+    text_task("t", ["x"])
+    before = set(threading.enumerate())
+    loader = Loader("bad", {"targets": 4}, LM(), **ONCE)
+    for _ in range(2):
+        with pytest.raises(tasks.TaskcacheError, match="line 2"):
+            next(loader)
+    with Loader("t", {"targets": 4096}, LM(pack=False), **TRAIN) as loader:
+        next(loader)
+    assert set(threading.enumerate()) <= before
+
+
+def test_as_dataset_gives_the_same_batches():
+    text_task("t", prose(50))
+    loader = Loader("t", {"targets": 128}, LM(), batch_size=4, **ONCE)
+    next(loader)
+    dataset = loader.as_dataset()
+    assert dataset.element_spec["decoder_positions"] == tf.TensorSpec([4, 128], tf.int32)
+    assert helpers.plain(dataset) == helpers.plain(dataset) == take(loader, 99)

@@ -1,0 +1,90 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
+# Cloud clients and TFDS would otherwise look for credentials and public copies.
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+
+import contextlib
+import dataclasses
+import io
+import sys
+
+import hypothesis
+import pytest
+import sentencepiece
+import seqio
+import tensorflow_datasets as tfds
+
+import cache_tool
+from tests import helpers
+
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=hypothesis.HealthCheck,
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Each test works in an empty folder, with empty registries and a default cache folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("TASKCACHE_DIR", str(tmp_path / "cache"))
+    yield tmp_path
+    helpers.forget_definitions(tmp_path)
+    seqio.set_tfds_data_dir_override(None)
+
+
+@dataclasses.dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tool():
+    """Runs the tool in this process, on what is registered. It must succeed unless `fails` says what it prints."""
+
+    def run(*arguments, fails=None):
+        if not any(a.startswith(("--gin_file", "--module_import")) for a in arguments) and seqio.TaskRegistry.names():
+            arguments = (*arguments, "--module_import=tasks")
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            result = Result(cache_tool.main(arguments), out.getvalue(), err.getvalue())
+        if fails is None:
+            assert result.status == 0, result.err
+        else:
+            assert result.status != 0
+            assert fails in result.err
+            assert "Traceback" not in result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def sentence_model(tmp_path_factory):
+    return train_model(tmp_path_factory.mktemp("model") / "unigram.model")
+
+
+@pytest.fixture(scope="session")
+def fallback_model(tmp_path_factory):
+    return train_model(tmp_path_factory.mktemp("model") / "bpe.model", model_type="bpe", byte_fallback=True)
+
+
+def train_model(path, **options):
+    with path.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(helpers.prose(2000)), model_writer=file, vocab_size=600, minloglevel=2,
+            pad_id=0, eos_id=1, unk_id=2, bos_id=-1, **options,
+        )  # fmt: skip
+    return str(path)

@@ -1,0 +1,110 @@
+import functools
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+from pydoc_data import topics
+
+import gin
+import numpy as np
+import seqio
+import tensorflow as tf
+
+import tasks
+from tasks import commands
+
+ROOT = pathlib.Path(__file__).parent.parent
+BYTES = seqio.ByteVocabulary()
+
+
+@functools.cache
+def prose(count):
+    """Distinct lines of real English."""
+    lines = (" ".join(line.split()) for text in topics.topics.values() for line in text.splitlines())
+    return list(dict.fromkeys(line for line in lines if line))[:count]
+
+
+def write(path, content):
+    path = pathlib.Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, list):
+        content = "".join(f"{line}\n" for line in content)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(path)
+
+
+def write_code(path, code):
+    return write(path, textwrap.dedent(code))
+
+
+def text_task(name, lines, split="train", **arguments):
+    task = tasks.Task(name, tasks.Text({split: write(f"{name}.txt", lines)}), **{"vocabulary": "bytes", **arguments})
+    tasks.register(task)
+    return task
+
+
+def decode(ids):
+    return bytes(int(i) - 3 for i in ids if i >= 3).decode()
+
+
+def texts(dataset, feature="targets"):
+    return [decode(example[feature]) for example in dataset.as_numpy_iterator()]
+
+
+def plain(dataset):
+    """A dataset's examples as dicts of Python values."""
+
+    def value(tensor):
+        return tensor.to_list() if isinstance(tensor, tf.RaggedTensor) else np.asarray(tensor).tolist()
+
+    return [{name: value(tensor) for name, tensor in sorted(example.items())} for example in dataset]
+
+
+def rows(source, split="train"):
+    """A file source's examples, without TensorFlow."""
+    pieces = source.pieces(source.files(split), 1 << 20)
+    found = (row for piece in pieces for chunk in source.read(split, piece) for row in chunk.to_pylist())
+    return [{name: v.decode() if isinstance(v, bytes) else v for name, v in row.items()} for row in found]
+
+
+def stats(task, split="train", root="cache"):
+    return json.loads(pathlib.Path(root, task, f"stats.{split}.json").read_text())
+
+
+def snapshot(folder):
+    """The bytes of a cache, without the file that remembers when the sources last changed."""
+    files = (
+        path for path in pathlib.Path(folder).rglob("*") if path.is_file() and path.name != "taskcache-hashes.json"
+    )
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def forget_definitions(project="."):
+    """Makes the next load act like that of a new process."""
+    seqio.TaskRegistry.reset()
+    seqio.MixtureRegistry.reset()
+    seqio.set_global_cache_dirs([])
+    gin.clear_config()
+    commands.forget()
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(os.path.abspath(project) + os.sep):
+            del sys.modules[name]
+
+
+def start(*arguments, **options):
+    """Starts Python in the working folder, with this checkout on its path."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.getcwd()]), **options.pop("env", {})}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *arguments], env=environment, **{**pipes, **options})
+
+
+def python(*arguments, status=0, **options):
+    with start(*arguments, **options) as process:
+        try:
+            out, err = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode == status, err[-3000:]
+    return out, err

@@ -1,0 +1,242 @@
+import bz2
+import collections
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import seqio
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tasks
+from tasks.sources import lines
+from tests import helpers
+from tests.helpers import prose, rows, write
+
+QA = {"inputs": "question", "targets": "short answer"}
+CLEAN = [{"inputs": "007", "targets": "NA"}, {"inputs": 'a, "b"\nc', "targets": "1e5"}]
+
+
+@given(st.text(st.sampled_from("ab é\u2028\x0c\r\n"), max_size=40), st.integers(1, 9), st.booleans())
+def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
+    source = tasks.Text(write("a.txt", b"\xef\xbb\xbf" * bom + text.encode()))
+    expected = [line for line in text.encode().splitlines() if line.strip()]
+    pieces = source.pieces(source.files("train"), size + 3)
+    assert [t for p in pieces for chunk in source.read("train", p) for t in chunk.column(0).to_pylist()] == expected
+
+
+@given(st.lists(st.sampled_from([b"ab\n", b"c\r\n", b"\r", b"\r\n"]), max_size=9), st.integers(4, 9))
+def test_a_bad_line_is_numbered_wherever_the_file_is_cut(before, size):
+    source = tasks.Text(write("a.txt", b"".join(before) + b"x\xff\nmore\n"))
+    with pytest.raises(tasks.TaskcacheError, match=f"a.txt, line {len(b''.join(before).splitlines()) + 1}: .*utf-8"):
+        [list(source.read("train", piece)) for piece in source.pieces(source.files("train"), size)]
+
+
+def test_compression_encodings_and_whole_files():
+    data = "é\r\ntwo\n\n".encode()
+    packed = {
+        "a.gz": gzip.compress(data[:1]) + gzip.compress(data[1:]),
+        "a.zst": pa.compress(data, "zstd", asbytes=True),
+        "a.bz2": bz2.compress(data),
+    }
+    sources = [tasks.Text(write(name, content)) for name, content in packed.items()]
+    sources += [tasks.Text(write(name, data.decode().encode(name)), encoding=name) for name in ("utf-16", "cp1252")]
+    assert all(rows(source) == [{"targets": "é"}, {"targets": "two"}] for source in sources)
+    assert rows(tasks.Text("a.gz", "doc", whole_files=True)) == [{"doc": "é\ntwo"}]
+    with pytest.raises(tasks.TaskcacheError, match="utf-16"):
+        rows(tasks.Text("utf-16", on_bad_row="skip"))
+    with pytest.raises(tasks.TaskcacheError, match="Cannot read 'cut.gz'"):
+        rows(tasks.Text(write("cut.gz", gzip.compress(data)[:-9])))
+
+
+def test_overlapping_globs_and_hidden_files():
+    write("d/a.txt", ["a"])
+    write("d/._a.txt", ["junk"])
+    assert rows(tasks.Text(["d/*", "./d/a.txt"])) == [{"targets": "a"}]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda big: tasks.Text(write("a.txt", b"ok\n" + big)),
+        lambda big: tasks.Text(write("a.gz", gzip.compress(big, 1))),
+        lambda big: tasks.Text(write("a.txt", big.replace(b"xxxx", b"xxx\n")), whole_files=True),
+        lambda big: tasks.Table(write("a.csv", b'text,id\n"' + big.replace(b"x" * 64, b"x" * 63 + b"\n"))),
+        lambda big: (pq.write_table(pa.table({"text": [big]}), "a.parquet"), tasks.Parquet("a.parquet"))[1],
+    ],
+)
+def test_an_example_over_the_limit_is_refused(source, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_EXAMPLE_BYTES", 2 << 20)
+    with pytest.raises(tasks.TaskcacheError, match="limit of 2 MiB"):
+        rows(source(b"x" * (5 << 20)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'question,short answer\n007,NA\n"a, ""b""\nc",1e5\n',
+        '\ufeffquestion,short answer\r\n007,NA\r\n\r\n,\r\n"a, ""b""\r\nc",1e5',
+        'Survey, 2026\r\rid;Short_Answer ; QUESTION\r1;NA;007\r2;1e5;"a, ""b""\rc"\r',
+        'question\tshort answer\t\n007\tNA\t\n"a, ""b""\nc"\t1e5\n',
+        'question, short answer\n007, NA\nquestion, short answer\n"a, ""b""\nc", 1e5\n',
+    ],
+)
+def test_tables_as_people_save_them(content):
+    assert rows(tasks.Table(write("a.csv", content), QA)) == CLEAN
+
+
+@given(
+    st.lists(
+        st.tuples(*[st.text(st.sampled_from('a ,;"\né'), max_size=6).map("x{}".format).map(lambda t: t[::-1])] * 2),
+        min_size=1,
+    ),
+    st.sampled_from(",;"),
+    st.integers(30, 60),
+)
+def test_what_the_csv_module_writes_is_read_back_in_blocks_of_any_size(records, delimiter, block):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([QA.values(), *records])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lines, "BLOCK_BYTES", block)
+        assert [tuple(row.values()) for row in rows(tasks.Table(write("a.csv", file.getvalue()), QA))] == records
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"open', "b", "c", 'shut"'],
+        ['"open', "b", "c", "d"],
+        ["a", '"open', 'shut"', "d"],
+        ['"Hello"', '5" nail', '"A" or B', "d"],
+    ],
+)
+def test_a_stray_quote_in_a_tsv_is_text(cells):
+    path = write("a.tsv", ["question\tshort answer", "\t".join(cells[:2]), "\t".join(cells[2:])])
+    if cells[1] == '"open':  # As CSV this would be one row of three cells, which two columns rule out.
+        with pytest.raises(tasks.TaskcacheError, match="line 2"):
+            rows(tasks.Table(path, QA))
+        assert [cell for row in rows(tasks.Table(path, QA, quoted=False)) for cell in row.values()] == cells
+    else:
+        assert [cell for row in rows(tasks.Table(path, QA)) for cell in row.values()] == cells
+
+
+def test_format_strings_and_tables_without_a_header():
+    source = tasks.Table(
+        write("a.tsv", ["why, then\tbecause"]), {"inputs": "q: {q} {{c}}: {c}", "targets": "c"}, names=["q", "c"]
+    )
+    assert rows(source) == [{"inputs": "q: why, then {c}: because", "targets": "because"}]
+    assert rows(tasks.Table(write("one.csv", ["text", "a, b", '"c, d"']))) == [{"targets": "a, b"}, {"targets": "c, d"}]
+
+
+@pytest.mark.parametrize("odd_line", [[], [' {"id": 1.50, "a": {"b": ["late"]}, "ok": true}']])
+def test_json_lines_and_parquet_reach_inside(odd_line):
+    records = [{"id": 7, "a": {"b": ["x\u2028y", "z"]}, "ok": False}, {"ok": True, "a": {"b": ["é"]}, "id": 8}]
+    columns = {"inputs": "{id} {ok}", "targets": "a.b.0"}
+    expected = [{"inputs": "7 false", "targets": "x\u2028y"}, {"inputs": "8 true", "targets": "é"}]
+    path = write("a.jsonl", [*(json.dumps(record, ensure_ascii=False) for record in records), "", *odd_line])
+    assert rows(tasks.JsonLines(path, columns)) == expected + [{"inputs": "1.50 true", "targets": "late"}] * len(
+        odd_line
+    )
+    pq.write_table(pa.Table.from_pylist(records), "a.parquet")
+    assert rows(tasks.Parquet("a.parquet", columns)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("a.csv", b"short", "has 1 cell"),
+        ("a.csv", b"a,b,c", "has 3 cells"),
+        ("a.csv", b'"open,1', "does not close"),
+        ("a.csv", b"\xe9,1", "not valid utf-8"),
+        ("a.jsonl", b'{"text": null}', "'text' is null"),
+        ("a.jsonl", b'{"Text": "x"}', "no key 'text'"),
+        ("a.jsonl", b'{"text": "x"', "not one JSON value"),
+        ("a.jsonl", b'{"text": "x"}{"text": "y"}', "not one JSON value"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
+        ("a.jsonl", b'{"text": ["x"]}', "not text"),
+        ("a.jsonl", b"null", "not a JSON object"),
+    ],
+)
+def test_a_bad_row_stops_the_build_or_is_counted(tool, name, bad, cause):
+    is_table = name == "a.csv"
+    good = b"good,1" if is_table else b'{"text": "good"}'
+    write(name, b"\n".join([b"text,id" if is_table else b"", good, bad, good]))
+    for mode in ("error", "skip"):
+        tasks.register(
+            tasks.Task(mode, (tasks.Table if is_table else tasks.JsonLines)(name, on_bad_row=mode), vocabulary="bytes")
+        )
+    assert cause in tool("--tasks=error", fails=f"{name}, line 3").err
+    assert f"skipped 1 bad row in {name}" in tool("--tasks=skip").err
+    assert helpers.stats("skip")["targets_tokens"] == 8
+
+
+def test_missing_columns_and_nulls():
+    with pytest.raises(tasks.TaskcacheError, match="no column 'text'.*Did you mean 'texts'"):
+        rows(tasks.Table(write("a.csv", ["id,texts", "1,x"]), on_bad_row="skip"))
+    pq.write_table(pa.table({"text": ["a", "b", None]}), "a.parquet", row_group_size=2)
+    with pytest.raises(tasks.TaskcacheError, match="a.parquet, row 3: 'text' is null"):
+        rows(tasks.Parquet("a.parquet"))
+    assert len(rows(tasks.Parquet("a.parquet", on_bad_row="skip"))) == 2
+
+
+def test_a_holdout_is_stable_and_keeps_copies_together():
+    def splits(content):
+        source = tasks.Text(write("a.txt", content), holdout={"validation": 0.1, "test": 0.2})
+        return {split: {row["targets"] for row in rows(source, split)} for split in source.splits}
+
+    first, grown = splits(prose(2000)), splits(prose(3000)[::-1] * 2)
+    assert [round(len(first[split]) / 2000, 1) for split in ("train", "validation", "test")] == [0.7, 0.1, 0.2]
+    assert sum(map(len, grown.values())) == len(prose(3000))
+    assert all(first[split] <= grown[split] for split in first)
+    assert sorted(splits([str(n) for n in range(12)])["test"]) == ["5", "6", "9"]
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    settings = {"key": "test", "secret": "test", "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    filesystem = fsspec.filesystem("s3")
+    filesystem.mkdir("corpus")
+    yield filesystem
+    server.stop()
+
+
+def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):
+    content = [f"{copy} {line}" for copy in range(3) for line in prose(3000)]
+    table, parquet = io.StringIO(), io.BytesIO()
+    csv.writer(table).writerows([("id", "text"), *enumerate(content)])
+    pq.write_table(pa.table({"text": content}), parquet, row_group_size=500, compression=None)
+    files = {
+        "Text": ("a.txt", "\n".join(content).encode()),
+        "Table": ("a.csv.gz", gzip.compress(table.getvalue().encode())),
+        "JsonLines": ("a.jsonl", "\n".join(json.dumps({"text": line}) for line in content).encode()),
+        "Parquet": ("a.parquet", parquet.getvalue()),
+    }
+    statements = ["Task.vocabulary = 'bytes'"]
+    for kind, (name, data) in files.items():
+        bucket.pipe(f"corpus/{kind}/{name}", data)
+        statements += [f"t{kind}/Task.source = @{kind}()", f"t{kind}/{kind}.files = 's3://corpus/{kind}/*'"]
+    tool(f"--gin_file={write('a.gin', statements)}")
+    for kind in files:
+        for use_cached in (False, True):
+            seen = []
+            for host in range(2):
+                request = tasks.reading.pipeline.Request(use_cached=use_cached, shard_info=seqio.ShardInfo(host, 2))
+                stream = tasks.reading.pipeline.Pipeline(seqio.TaskRegistry.get("t" + kind), request).stream(host)
+                seen += [
+                    t.decode()
+                    for chunk in tasks.tf_data.drain(stream)
+                    for t in chunk["targets_pretokenized"].to_pylist()
+                ]
+            assert collections.Counter(seen) == collections.Counter(content)
+    bucket.pipe("corpus/Text/a.txt", files["Text"][1].swapcase())
+    assert "a.txt has changed" in tool("--gin_file=a.gin").err

@@ -1,0 +1,97 @@
+import functools
+import json
+import pathlib
+import pickle
+
+import huggingface_hub
+import numpy as np
+import pyarrow as pa
+import pytest
+import seqio
+import tensorflow as tf
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tasks
+from tasks.vocabularies import characters
+from tests import helpers
+
+LINES = [*helpers.prose(50), "日本語のテキスト", "Wow!! مرحبا", "a </s> b"]
+
+
+@functools.cache
+def tokenizer_file(name):
+    try:
+        return huggingface_hub.hf_hub_download(name, "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
+
+
+@pytest.mark.parametrize(
+    ("name", "eos", "pad", "size"),
+    [
+        ("google-t5/t5-small", 1, 0, 32100),
+        ("openai-community/gpt2", 50256, None, 50257),
+        ("FacebookAI/xlm-roberta-base", 2, 1, 250002),
+    ],
+)
+def test_hugging_face_ids_are_the_tokenizers_own(tool, name, eos, pad, size):
+    own = tokenizers.Tokenizer.from_file(tokenizer_file(name)).compile()
+    expected = [own.encode(line, add_special_tokens=False).ids for line in LINES]
+    task = helpers.text_task("t", LINES, "test", vocabulary=name)
+    words = task.vocabulary
+    assert (words.eos_id, words.pad_id, words.vocab_size) == (eos, pad, size)
+    assert [words.encode(line) for line in LINES] == expected
+    assert words.encode_tf(tf.constant(LINES)).to_list() == expected
+    mapped = tf.data.Dataset.from_tensor_slices(LINES).map(words.encode_tf)
+    assert [ids.tolist() for ids in mapped.as_numpy_iterator()] == expected
+    assert words.decode_tf(tf.constant([*expected[0], eos, 77])).numpy().decode() == LINES[0]
+    tool("--enable_char_counts")
+    assert helpers.stats("t", "test")["targets_chars"] == sum(len(words.decode(ids)) for ids in expected)
+    for use_cached in (False, True):
+        examples = helpers.plain(task.get_dataset(None, "test", use_cached, shuffle=False))
+        assert [example["targets"] for example in examples] == [[*ids, eos] for ids in expected]
+
+
+def test_equality_follows_content(sentence_model, fallback_model):
+    name = "openai-community/gpt2"
+    resaved = helpers.write(
+        "copy/tokenizer.json", json.dumps(json.loads(pathlib.Path(tokenizer_file(name)).read_text()), indent=1)
+    )
+    assert tasks.vocabulary(name) == tasks.vocabulary(resaved) == pickle.loads(pickle.dumps(tasks.vocabulary("copy")))
+    assert tasks.vocabulary(name) != tasks.vocabulary(name, extra_ids=5)
+    copy = helpers.write("copy.model", pathlib.Path(sentence_model).read_bytes())
+    assert tasks.vocabulary(copy) == tasks.vocabulary(sentence_model) != tasks.vocabulary(fallback_model)
+    assert tasks.vocabulary("bytes") == seqio.ByteVocabulary()
+
+
+def test_t5s_own_sentinels_count_as_extra_ids():
+    tokenizer_file("google-t5/t5-small")
+    for asked, extra, size in ((0, 100, 32100), (100, 100, 32100), (128, 128, 32128)):
+        words = tasks.vocabulary("google-t5/t5-small", asked)
+        assert (words.extra_ids, words.vocab_size) == (extra, size)
+
+
+def test_get_dataset_says_once_that_id_0_is_a_token(caplog):
+    path = helpers.write("gpt2.json", pathlib.Path(tokenizer_file("openai-community/gpt2")).read_bytes())
+    task = helpers.text_task("t", ["Hi!"], vocabulary=path)
+    task.get_dataset(None)
+    task.get_dataset(None)
+    assert caplog.text.count("Id 0 is the token '!'") == 1
+
+
+@pytest.mark.parametrize("name", ["absent.json", "junk.json", "junk.model"])
+def test_a_bad_file_is_named(name):
+    helpers.write("junk.json", "{}")
+    helpers.write("junk.model", "not a model")
+    with pytest.raises(tasks.TaskcacheError, match=name):
+        tasks.vocabulary(name).encode("x")
+
+
+@given(st.lists(st.text(max_size=12) | st.lists(st.integers(0, 12) | st.integers(0, 620), max_size=6), max_size=8))
+def test_characters_summed_from_pieces_are_those_of_decoding(sentence_model, fallback_model, rows):
+    for words in map(tasks.vocabulary, ("bytes", sentence_model, fallback_model)):
+        ids = [words.encode(row) if isinstance(row, str) else row for row in rows]
+        expected = sum(len(words.decode_tf(np.array(row, np.int32)).numpy().decode()) for row in ids)
+        assert characters.in_ids(words, pa.array(ids, pa.large_list(pa.int32()))) == expected
