@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import seqio
+import tensorflow as tf
 
 from tasks.errors import TaskcacheError
 
@@ -25,6 +26,14 @@ def is_map(function: Callable[..., Any]) -> bool:
 def is_seeded_map(function: Callable[..., Any]) -> bool:
     """Whether `seqio.map_over_dataset(num_seeds=...)` made this."""
     return getattr(function, "__code__", None) is _SEEDED_MAP
+
+
+def with_parallel_calls(function: Callable[..., Any], calls: int) -> Callable[..., Any]:
+    """A `seqio.map_over_dataset` step with a fixed `num_parallel_calls`, if it left that to tf.data."""
+    settings = inspect.getclosurevars(function).nonlocals if is_map(function) else {}
+    if settings.get("num_parallel_calls") != tf.data.AUTOTUNE:
+        return function
+    return seqio.map_over_dataset(settings["fn"], num_seeds=settings.get("num_seeds"), num_parallel_calls=calls)
 
 
 def overrides_precache(task: seqio.Task) -> bool:

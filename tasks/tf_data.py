@@ -18,6 +18,8 @@ from tasks.errors import TaskcacheError
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
 _EXAMPLES_PER_CALL = 4096
+# Not for parallelism: with many calls queued, a map does not wake a thread for each example.
+CALLS_IN_FLIGHT = 128
 _SHAPE = "\0shape"
 
 # AutoGraph would parse the source of each of these small functions, to no purpose.
@@ -94,7 +96,7 @@ def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
         return {**example, **{name: tf.reshape(example[name], [-1]) for name in unshaped}, **shapes}
 
     if unshaped:
-        dataset = dataset.map(plain(flatten))
+        dataset = dataset.map(plain(flatten), num_parallel_calls=CALLS_IN_FLIGHT)
     for batch in _batches(dataset):
         columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
         for name in unshaped:
@@ -207,12 +209,29 @@ def _leaf(dtype: tf.DType) -> pa.DataType:
 def _batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Batches in which each feature is a tuple: its values, then the offsets of each level."""
 
-    def parts(value: tf.Tensor | tf.RaggedTensor) -> tuple[tf.Tensor, ...]:
-        return (value.flat_values, *value.nested_row_splits) if isinstance(value, tf.RaggedTensor) else (value,)
+    specs = dataset.element_spec
+    varying = [name for name, spec in specs.items() if not isinstance(spec, tf.TensorSpec) or None in spec.shape]
 
-    fixed = all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in dataset.element_spec.values())
-    batches = dataset.batch(_EXAMPLES_PER_BATCH) if fixed else dataset.ragged_batch(_EXAMPLES_PER_BATCH)
-    return batches.map(plain(lambda batch: {name: parts(value) for name, value in batch.items()}))
+    def wrap(example: dict[str, Any]) -> dict[str, Any]:
+        """As one row each, since `batch` stacks ragged tensors. `ragged_batch` is several times slower."""
+        for name in varying:
+            value = example[name]
+            rows = value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value, tf.int64)[0]
+            value = value.with_row_splits_dtype(tf.int64) if isinstance(value, tf.RaggedTensor) else value
+            example[name] = tf.RaggedTensor.from_row_splits(
+                value, tf.stack([0, tf.cast(rows, tf.int64)]), validate=False
+            )
+        return example
+
+    def parts(batch: dict[str, Any]) -> dict[str, tuple[tf.Tensor, ...]]:
+        return {
+            name: (value.flat_values, *value.nested_row_splits[1:]) if name in varying else (value,)
+            for name, value in batch.items()
+        }
+
+    if varying:
+        dataset = dataset.map(plain(wrap), num_parallel_calls=CALLS_IN_FLIGHT)
+    return dataset.batch(_EXAMPLES_PER_BATCH).map(plain(parts))
 
 
 def _column(parts: Sequence[np.ndarray]) -> pa.Array:
@@ -279,7 +298,7 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
             return example
 
         examples = tf.data.Dataset.from_tensor_slices(sliced)
-        return examples.map(plain(cut)) if whole else examples
+        return examples.map(plain(cut), num_parallel_calls=CALLS_IN_FLIGHT) if whole else examples
 
     return chunk_arrays.flat_map(plain(unbatch))
 

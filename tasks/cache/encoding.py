@@ -73,14 +73,27 @@ def _grouped(column: pa.Array, bounds: np.ndarray) -> pa.Array:
 
 
 def _varints(values: np.ndarray) -> pa.Array:
-    if values.dtype != bool and len(values) and values.min() >= 0 and values.max() < 1 << _TABLE_BITS:
-        return pc.take(_small_varints(), values, boundscheck=False)
-    return _any_varints(values)
+    if values.dtype == bool or not len(values) or values.min() < 0 or values.max() >= 1 << _TABLE_BITS:
+        return _any_varints(values)
+    # Token ids. Each is written as a whole word, whose unused end the next one overwrites.
+    words = _small_varints().take(values)
+    offsets = chunks.offsets_of(words.view(np.uint8)[3::4])
+    data = np.empty(offsets[-1] + 3, np.uint8)
+    np.ndarray(offsets[-1], "<u4", data, strides=1)[offsets[:-1]] = words
+    return chunks.from_text_bytes(data, offsets)
 
 
 @functools.cache
-def _small_varints() -> pa.Array:
-    return _any_varints(np.arange(1 << _TABLE_BITS))
+def _small_varints() -> np.ndarray:
+    """For each small number, a word of its bytes, with their count in the last."""
+    numbers = np.arange(1 << _TABLE_BITS, dtype="<u4")
+    digits = numbers & 0x7F | (numbers << 1) & 0x7F00 | (numbers << 2) & 0x7F0000
+    return (
+        digits
+        + np.uint32(1 << 24)
+        + (numbers >> 7 > 0) * np.uint32(0x1000080)
+        + (numbers >> 14 > 0) * np.uint32(0x1008000)
+    )
 
 
 def _any_varints(values: np.ndarray) -> pa.Array:

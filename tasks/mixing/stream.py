@@ -84,7 +84,9 @@ class Mix:
         conform = functools.partial(
             features.conform_example, task=pipeline.task, features=self.features, keep=self._keep
         )
-        return pipeline.dataset(seed).map(tf_data.plain(lambda example: conform(example)))
+        return pipeline.dataset(seed).map(
+            tf_data.plain(lambda example: conform(example)), num_parallel_calls=tf_data.CALLS_IN_FLIGHT
+        )
 
     def _common_spec(self, specs: list[dict[str, tf.TypeSpec]]) -> dict[str, tf.TypeSpec]:
         common = specs[0]

@@ -238,6 +238,9 @@ class Steps:
         return dataset
 
     def _with_arguments(self, step: Any) -> Any:
+        function, keywords = peel(step)
+        if seqio_private.is_map(function):
+            step = functools.partial(seqio_private.with_parallel_calls(function, tf_data.CALLS_IN_FLIGHT), **keywords)
         return seqio.utils.add_kwargs_to_transform(
             step, sequence_length=self.sequence_length, output_features=self.output_features
         )

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
-from tasks.preprocessors.steps import NeedsTensorFlowError, chunk_step, spells
+from tasks.preprocessors.steps import NeedsTensorFlowError, Preprocessor, chunk_function, chunk_step, spells
 from tasks.vocabularies.batches import batch_encoder
 
 Features = Mapping[str, seqio.Feature]
@@ -171,6 +171,11 @@ def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length
 def _is_targets_only(output_features: Features) -> bool:
     targets = output_features.get("targets")
     return len(output_features) == 1 and targets is not None and targets.rank == 1 and targets.dtype.is_integer
+
+
+def is_one_to_one(step: Preprocessor) -> bool:
+    """Whether the step only ends or trims each example, and so may as well run after a shuffle."""
+    return chunk_function(step) in (_append_eos, _append_eos_after_trim, _trim)
 
 
 def token_column(chunk: Chunk, name: str, step: str) -> pa.Array:

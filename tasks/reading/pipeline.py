@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -103,11 +104,13 @@ class Pipeline:
     def stream(self, seed: int, state: Any = None) -> tf_data.Stream:
         """The examples, in chunks."""
         if self.windows is None or not self.steps.per_example:
-            dataset, keep = self.dataset(seed), self.request.keep
+            # The last steps are cheaper on chunks, where they can also count what they trim.
+            last = [] if self._asks_task else list(itertools.takewhile(tokens.is_one_to_one, reversed(self._after)))
+            dataset, keep = self._examples(seed, leave=len(last)), self.request.keep
             if keep is not None and not all(map(tf_data.is_chunkable, dataset.element_spec.values())):
                 kept = {*keep, *self.task.output_features}
                 dataset = dataset.map(tf_data.plain(lambda example: {k: v for k, v in example.items() if k in kept}))
-            return DatasetStream(dataset, state)
+            return DatasetStream(dataset, state, self._steps([tokens.count_trimmed, *reversed(last)]))
         steps = self.counting_steps() if self.request.count_trimmed else self.steps
         return self._window_stream(steps, self.request.num_epochs, seed, state)
 
@@ -119,6 +122,12 @@ class Pipeline:
 
     def dataset(self, seed: int | None) -> tf.data.Dataset:
         """The examples, one at a time."""
+        dataset = self._examples(seed, leave=0)
+        self.validate(dataset.element_spec)
+        return dataset
+
+    def _examples(self, seed: int | None, leave: int) -> tf.data.Dataset:
+        """The examples as they are before the last `leave` steps."""
         task, request = self.task, self.request
         if self._asks_task:
             return task.get_dataset(
@@ -135,8 +144,7 @@ class Pipeline:
         if request.num_epochs is None and any(map(step_kinds.may_filter, steps.steps)):
             self._check_not_emptied(seed)
         own_seed = None if seed is None else randomness.seed_of(seed, task.name, request.host.index) >> 8
-        dataset = steps.on_dataset(dataset, own_seed)
-        self.validate(dataset.element_spec)
+        dataset = steps[: len(steps) - leave].on_dataset(dataset, own_seed)
         if self._shuffle and self._buffer and (self.windows is None or any(map(step_kinds.may_filter, steps.steps))):
             dataset = dataset.shuffle(self._buffer, seed=own_seed)
         if request.num_epochs is None and self.windows is None:

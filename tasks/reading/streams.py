@@ -99,9 +99,12 @@ class WindowStream:
 class DatasetStream:
     """A dataset's examples. The state is their count, and resuming replays that many."""
 
-    def __init__(self, dataset: tf.data.Dataset, state: Any) -> None:
+    def __init__(self, dataset: tf.data.Dataset, state: Any, steps: Steps | None = None) -> None:
+        """`steps` are applied to the chunks, and must give one example for each."""
         self._taken = state or 0
         self._chunks = tf_data.to_chunks(tf_data.on_own_threads(dataset.skip(self._taken)))
+        if steps:
+            self._chunks = (steps.on_chunk(chunk, 0) for chunk in self._chunks)
         self._rest: Chunk | None = None
 
     def take(self, limit: int) -> Chunk | None:

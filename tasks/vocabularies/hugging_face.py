@@ -1,12 +1,14 @@
 """A Hugging Face `tokenizer.json`, from a file, a folder or the Hub."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
 import pathlib
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -140,6 +142,20 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
 
     def __repr__(self) -> str:
         return f"vocabulary({self.name!r}, extra_ids={self.asked_extra_ids})"
+
+
+@contextlib.contextmanager
+def on_callers_threads() -> Iterator[None]:
+    """For a caller that keeps every core busy itself: the library's own threads would double the cost."""
+    library = sys.modules.get("tokenizers")
+    before = library and library.get_max_threads()
+    if library:
+        library.set_max_threads(1)
+    try:
+        yield
+    finally:
+        if library:
+            library.set_max_threads(before)
 
 
 @functools.cache

@@ -259,9 +259,9 @@ def test_the_order_is_the_same_in_every_release(tool):
     loader = Loader(
         tasks.Mixture("m", [("a", 2), ("b", 1)]), {"targets": 6}, LM(), use_cached=True, batch_size=4, **TRAIN
     )
-    assert "".join(segments(itertools.islice(loader, 2))) == "PIN"
+    assert "".join(segments(itertools.islice(loader, 2))) == "eYebZfXYdafYeaZacYXecYca"
     unpacked = Loader("a", {"targets": 2}, use_cached=True, batch_size=14, seed=1, **TRAIN)
-    assert decode(next(unpacked)["targets"].ravel()) == "PIN"
+    assert decode(next(unpacked)["targets"].ravel()) == "dfgbacefcgedba"
 
 
 def test_token_budgets():
