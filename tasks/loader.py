@@ -38,6 +38,8 @@ class Loader:
         batch_size: a finite pass ends with a batch that is filled with empty rows.
         max_tokens: in place of `batch_size`, the tokens of a batch with its padding.
         round_shapes: with `max_tokens`, whether batches come in a few shapes only, as XLA needs.
+        shared_seed: on a finite pass with several hosts, seeds the one stream that all of them read, and so
+            must be the same on all. There `seed`, which hosts may choose for themselves, only orders a host's rows.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Loader:
         *,
         max_tokens: int | None = None,
         round_shapes: bool = False,
+        shared_seed: int = 0,
     ) -> None:
         if shuffle is _REQUIRED or num_epochs is _REQUIRED:
             raise TypeError("Loader needs shuffle= and num_epochs=: True and None to train, False and 1 to evaluate.")
@@ -69,14 +72,16 @@ class Loader:
         host, seed = request.host, int(seed)
         # On a finite pass all hosts must agree on the number of steps, so each plans the same whole stream.
         is_shared = request.num_epochs is not None and host.count > 1
-        self._seed = 0 if is_shared else seed
-        passed = list(lengths) if feature_converter else []
-        request = dataclasses.replace(request, shard_info=None if is_shared else shard_info, keep=passed)
+        self._seed = int(shared_seed) if is_shared else seed
         self._sample_fn = _sample_fn(provider)
         self._features = feature_converter and ModelFeatures.of(feature_converter, lengths)
         self._converter = None if self._features else feature_converter
         self._in_tf_data = bool(self._converter or self._sample_fn)
-        request = dataclasses.replace(request, count_trimmed=not self._in_tf_data)
+        # As in seqio, a converter of the user's sees all of a task's features.
+        keep = None if self._converter and isinstance(provider, seqio.Task) else list(lengths)
+        request = dataclasses.replace(
+            request, shard_info=None if is_shared else shard_info, keep=keep, count_trimmed=not self._in_tf_data
+        )
         self._mix = Mix(
             provider.name, Planner(request).plan(provider), request, getattr(provider, "stop_on_empty", False)
         )
@@ -100,6 +105,7 @@ class Loader:
         self._arguments = {
             "name": provider.name,
             "seed": seed,
+            "shared_seed": int(shared_seed),
             "num_shards": host.count,
             "shard_index": host.index,
             "task_feature_lengths": lengths,

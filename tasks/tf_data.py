@@ -137,7 +137,7 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
         live[int(stream_seed), state] = stream
         while len(live) > 4:
             live.popitem(last=False)
-        return [state, True, *_arrays(chunk)]
+        return [state, True, *_arrays(chunk.select(schema.names))]
 
     def advance(saved: tuple[tf.Tensor, tf.Tensor], first_seed: tf.Tensor) -> tuple[Any, Any]:
         stream_seed = tf.where(saved[0] < 0, first_seed, saved[0])
@@ -306,7 +306,7 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
 def on_own_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """For a dataset that is read from within another, whose step may be holding tf.data's only thread."""
     options = tf.data.Options()
-    options.threading.private_threadpool_size = 1
+    options.threading.private_threadpool_size = 0  # As many as there are cores.
     return dataset.with_options(options)
 
 

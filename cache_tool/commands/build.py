@@ -152,7 +152,8 @@ def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngi
             jobs = [job for job in stage.jobs if not job.is_done()]
             if len(jobs) < len(stage.jobs):
                 _say(
-                    f"{label}: {stage.name}: keeping {len(stage.jobs) - len(jobs):,} of {len(stage.jobs):,} finished jobs"
+                    f"{label}: {stage.name}: keeping {len(stage.jobs) - len(jobs):,} of {len(stage.jobs):,} finished"
+                    " jobs"
                 )
             if jobs:
                 engine.run(

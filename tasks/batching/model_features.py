@@ -44,7 +44,8 @@ class ModelFeatures:
             return None
         if set(limits) != set(converter.TASK_FEATURES):
             raise TaskcacheError(
-                f"{type(converter).__name__} needs the lengths of {sorted(converter.TASK_FEATURES)}, and got {sorted(limits)}."
+                f"{type(converter).__name__} needs the lengths of {sorted(converter.TASK_FEATURES)}, and got"
+                f" {sorted(limits)}."
             )
         on_targets = settings.get("loss_on_targets_only", False)
         sequences = _SEQUENCES[type(converter)]

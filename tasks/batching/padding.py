@@ -63,10 +63,17 @@ class PaddedFeatures:
         """Each batch is padded when it is asked for, since its shape depends on its examples."""
         shown = group.select([name for name in group.schema.names if name.isprintable()])
         ordered = shown.take(pa.array(arrangement.examples))
+        # A converter's rows have one shape, which a batch of only empty rows must have too.
+        lists = (
+            {}
+            if self._with_lengths
+            else {n: c for n, c in chunks.columns_of(shown).items() if pa.types.is_nested(c.type)}
+        )
+        longest = {name: int(column.value_lengths().to_numpy().max()) for name, column in lists.items()}
 
         def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
             examples = ordered.slice(arrangement.bounds[start], arrangement.bounds[stop] - arrangement.bounds[start])
-            widths = dict(zip(self._limits, arrangement.widths[start].tolist(), strict=True))
+            widths = longest | dict(zip(self._limits, arrangement.widths[start].tolist(), strict=True))
             return padded(examples, int(arrangement.heights[start:stop].sum()), widths, self._with_lengths)
 
         return slicer

@@ -4,6 +4,8 @@ The user's code counts by its syntax, with the helpers, constants and gin bindin
 reaches. Libraries count by name alone, so that upgrading one leaves caches valid.
 """
 
+import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -14,7 +16,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gin
@@ -30,19 +32,29 @@ from tasks.vocabularies.named import NamedVocabulary, hash_of
 
 _LIBRARIES = sys.stdlib_module_names | {"tasks", "seqio", "tensorflow", "tensorflow_text", "numpy", "gin", "absl"}
 _SCALARS = (type(None), bool, int, float, complex, bytes, range, slice, type(Ellipsis))
+# Libraries whose objects are plain values. Others' may hold counters and caches, which would never compare equal.
+_PICKLES_ITS_VALUE = {"argparse", "array", "collections", "datetime", "decimal", "fractions", "operator", "string"}
+_PICKLES_ITS_VALUE |= {"ml_collections", "sentencepiece", "tokenizers"}
 # Arguments of our sources that say where files are. The files themselves are hashed apart.
 _LOCATIONS = ("files", "folder", "file_list", "data_dir")
 
 
 class Digester:
-    """Walks one object. Afterwards `paths` holds the strings met that may name files."""
+    """Walks one object."""
 
     def __init__(self) -> None:
-        self.paths: set[str] = set()
+        self._names: set[str] = set()
+        self._folders = {""}
         self._complete = True
         self._seen: dict[tuple[int, str], tuple[Any, str]] = {}
         self._own_package: str | None = None
         self._project: str | None = None
+
+    @property
+    def paths(self) -> set[str]:
+        """The strings met that may name files, alone and within each folder met."""
+        folders = self._folders | {name for name in self._names if "\0" not in name and os.path.isdir(name)}
+        return self._names | {os.path.join(folder, name.lstrip("/")) for folder in folders for name in self._names}
 
     def digest(self, value: Any) -> str | None:
         """A hash, or None if some of the user's code has no source to read."""
@@ -51,7 +63,7 @@ class Digester:
 
     def _of(self, value: Any) -> str:
         if isinstance(value, enum.Enum):
-            return f"{type(value).__name__}.{value.name}"
+            return f"{type(value).__name__}.{value.name}={self._of(value.value)}"
         if isinstance(value, _SCALARS):
             return repr(value)
         if isinstance(value, str | os.PathLike):
@@ -66,7 +78,7 @@ class Digester:
 
     def _path(self, text: str) -> str:
         if len(text) < 1024 and ("." in text or os.sep in text):
-            self.paths.add(text)
+            self._names.add(text)
         # Paths built from `__file__` change when the project moves.
         return f"{text}{os.sep}".removeprefix(self._project + os.sep).removesuffix(os.sep) if self._project else text
 
@@ -115,7 +127,15 @@ class Digester:
             )
         if isinstance(value, tf.lookup.StaticHashTable):
             return sorted(zip(*(part.numpy().tolist() for part in value.export()), strict=True))
-        kind = self._of(type(value))
+        if isinstance(value, tf.RaggedTensor):
+            return self._of(value.to_list())
+        kind, package = self._of(type(value)), type(value).__module__.partition(".")[0]
+        if package == "pandas" and hasattr(value, "to_csv"):
+            return kind, _hash(value.to_csv())
+        if package in _PICKLES_ITS_VALUE:
+            with contextlib.suppress(TypeError):
+                _, *state = value.__reduce_ex__(2)
+                return kind, self._of([list(part) if isinstance(part, Iterator) else part for part in state])
         if isinstance(value, NamedVocabulary):
             return kind, value.content_hash
         if isinstance(value, seqio.SentencePieceVocabulary):
@@ -127,7 +147,8 @@ class Digester:
                 for name, argument in sorted(value.settings.items())
                 if name not in _LOCATIONS and self._of(argument) != self._of(defaults.get(name, ...))
             }
-            return kind, self._of(changed)
+            with gin.config_scope(getattr(value, "gin_scope", None) or gin.current_scope()):
+                return kind, self._of(changed)
         if isinstance(value, seqio.DataSource):
             return kind, self._of(seqio_private.source_settings(value))
         if inspect.getattr_static(value, "__wrapped__", None) is not None:  # `tf.function` and `functools.cache`.
@@ -161,12 +182,18 @@ class Digester:
         if source is None:
             self._complete = False
             return None
-        self.paths.update(text for text in source.strings if len(text) < 1024 and "." in text)
+        self._folders.add(os.path.dirname(function.__code__.co_filename))
+        for end, text in enumerate(source.strings, 1):
+            if len(text) < 1024 and "." in text:
+                # It may be the last part of a path, as in `join(folder, "lists", "stop.txt")`.
+                self._names.update("/".join(source.strings[start:end]) for start in range(max(end - 3, 0), end))
         scope = {**function.__globals__, **cells}
         reached = []
         for marked in source.names:
             name = marked.lstrip(".")
-            if name in scope and not (marked != name and isinstance(scope[name], list | dict | set)):
+            if name in scope and not (
+                marked != name and isinstance(scope[name], list | dict | set | collections.deque)
+            ):
                 reached.append((name, self._reached(scope[name], source.attributes, set())))
         imported = [self._imported(name, function.__globals__.get("__package__")) for name in source.imports]
         return source.text, reached, imported, self._of(function.__defaults__), self._of(function.__kwdefaults__)

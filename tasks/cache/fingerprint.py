@@ -141,7 +141,11 @@ def _may_append_eos(step: steps.Preprocessor) -> bool:
 
 
 def _existing(paths: Iterable[str]) -> list[File]:
-    found = [path for path in paths if "\0" not in path and os.path.isfile(path) and not path.endswith(".py")]
+    found = {
+        os.path.abspath(path)
+        for path in paths
+        if "\0" not in path and os.path.isfile(path) and not path.endswith(".py")
+    }
     return [
         file for path in sorted(found, key=lambda path: (os.path.basename(path), path)) for file in files.find([path])
     ]

@@ -137,6 +137,7 @@ class Cache:
     def _split_file(self, split: str, name: str) -> str:
         if split not in self.splits:
             raise TaskcacheError(
-                f"The cache of '{self.task}' has no split '{split}', only {self.splits}.{suggestion(split, self.splits)}"
+                f"The cache of '{self.task}' has no split '{split}', only"
+                f" {self.splits}.{suggestion(split, self.splits)}"
             )
         return self.path(name)

@@ -66,10 +66,13 @@ def _parse(source: str) -> ast.Module | None:
 def _summarize(root: ast.AST, code: CodeType | None = None) -> Syntax:
     nodes = list(ast.walk(root))
     changed = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    changed &= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    texts = [node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     for node in nodes:
-        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.value, ast.Name):
-            if isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _MUTATORS:
-                changed.add("." + node.value.id)
+        if not (isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.value, ast.Name)):
+            continue
+        if isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _MUTATORS:
+            changed.add("." + node.value.id)
     imports = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
@@ -82,7 +85,7 @@ def _summarize(root: ast.AST, code: CodeType | None = None) -> Syntax:
         names=tuple(sorted("." + name if "." + name in changed else name for name in used - changed)),
         attributes=tuple(sorted({node.attr for node in nodes if isinstance(node, ast.Attribute)})),
         imports=tuple(sorted(imports)),
-        strings=tuple(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)),
+        strings=tuple(str(node.value) for node in sorted(texts, key=lambda node: (node.lineno, node.col_offset))),
     )
 
 

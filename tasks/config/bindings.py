@@ -20,6 +20,7 @@ from tasks.config.parsing import Binding
 from tasks.definition import Definition
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import steps
+from tasks.sources.provider import Provider
 from tasks.vocabularies.named import NamedVocabulary
 
 
@@ -126,9 +127,10 @@ class Resolver:
         scopes = scopes.inside(value)
         arguments = self.arguments(configurable.selector, scopes, {})
         if not value.evaluate:
-            return self._in_scope(_bound(configurable.wrapped, arguments), scopes)
+            return self.in_scope(_bound(configurable.wrapped, arguments), scopes)
         with gin.config_scope(value.scopes or _gin_scope(scopes.active)):
-            return construct(configurable.wrapped, arguments, f"{self._where(value)}{_in(scopes)}")
+            made = construct(configurable.wrapped, arguments, f"{self._where(value)}{_in(scopes)}")
+        return self.in_scope(made, scopes)
 
     def rebind(self, value: Any, scopes: Scopes, defaults: bool = True) -> Any:
         """An object that Python made, with the bindings applied. The very same object if none applies.
@@ -145,12 +147,12 @@ class Resolver:
             given |= {"eos": value.eos} if value.eos else {}
             return self._remade(value, vocabularies.vocabulary, given, scopes, True)
         if isinstance(value, Definition):
-            return self._remade(value, type(value), value.arguments, scopes, True)
+            return self.in_scope(self._remade(value, type(value), value.arguments, scopes, True), scopes)
         if isinstance(value, seqio.Feature):
             return self._remade(value, type(value), dict(vars(value)), scopes, False)
         function, keywords = steps.peel(value)
         if not inspect.isfunction(function):
-            return _map_items(value, lambda item: self.rebind(item, scopes, defaults))
+            return self.in_scope(_map_items(value, lambda item: self.rebind(item, scopes, defaults)), scopes)
         if configurable := gin_private.by_object(function):
             arguments = self.arguments(configurable.selector, scopes, keywords, defaults)
         elif configurable := gin_private.by_object(function, under_decorators=True):
@@ -159,7 +161,7 @@ class Resolver:
             arguments = {**keywords, **{name: self.resolve(bound[name], scopes) for name in keywords if name in bound}}
         else:
             arguments = keywords
-        return self._in_scope(value if same(arguments, keywords) else _bound(function, arguments), scopes)
+        return self.in_scope(value if same(arguments, keywords) else _bound(function, arguments), scopes)
 
     def _remade(self, value: Any, maker: Any, given: dict[str, Any], scopes: Scopes, defaults: bool) -> Any:
         configurable = gin_private.by_object(maker)
@@ -174,22 +176,46 @@ class Resolver:
             remade.defined_in = value.defined_in
         return remade
 
-    def _in_scope(self, step: Any, scopes: Scopes) -> Any:
-        """The user's function, made to run in the scope where it may call configurables of the user's."""
-        function, keywords = steps.peel(step)
-        scope = next((scope for scope in reversed(scopes.active) if scope in self._users_bindings), None)
-        if scope is None or not inspect.isfunction(function) or steps.chunk_function(function):
-            return step
+    def in_scope(self, value: Any, scopes: Scopes) -> Any:
+        """The user's step or generator, made to run in the scope where it may call configurables of the user's."""
+        function, keywords = steps.peel(value)
+        is_own_object = callable(function) and not type(function).__module__.startswith(
+            ("tasks.", "seqio.", "tensorflow.")
+        )
+        is_step = (inspect.isfunction(function) or is_own_object) and not steps.chunk_function(function)
+        # seqio passes a dataclass its arguments by replacing fields, which a wrapper would hide.
+        if (
+            not (is_step or isinstance(value, Provider))
+            or isinstance(function, type)
+            or dataclasses.is_dataclass(function)
+        ):
+            return value
+        if not (scope := self._users_scope(scopes)):
+            return value
+        if isinstance(value, Provider):
+            value = value.replace()
+            value.gin_scope = scope
+            return value
 
         @functools.wraps(function)
         def scoped(*args: Any, **kwargs: Any) -> Any:
-            with gin.config_scope(scope.split("/")):
+            with gin.config_scope(scope):
                 return function(*args, **kwargs)
 
-        self.reached.update((scope, selector) for selector in self._users_bindings[scope])
-        scoped.gin_scope = scope.split("/")  # type: ignore[attr-defined]
+        scoped.gin_scope = scope  # type: ignore[attr-defined]
         steps.runs_like(scoped, function)
         return _bound(scoped, keywords)
+
+    def _users_scope(self, scopes: Scopes) -> list[str]:
+        """One nested scope with the user's bindings of all active ones, since gin is only ever in one."""
+        nested: list[str] = []
+        for scope in (scope for scope in scopes.active if scope in self._users_bindings):
+            nested += scope.split("/")
+            for selector in self._users_bindings[scope]:
+                key = "/".join(nested), selector
+                self.table[key] = self.table[scope, selector]
+                self.reached |= {key, (scope, selector)}
+        return nested
 
     def _where(self, reference: Any) -> str:
         return f"{self._places[id(reference)]}: " if id(reference) in self._places else ""

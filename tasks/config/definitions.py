@@ -130,10 +130,11 @@ class Definitions:
             self.scopes.add(scope)
             member = _Origin(TASK, task.arguments, [*origin.scopes, scope], task)
             # The family's scope chose the files, and must not choose them again for each member.
-            is_replaced = "source" in self.resolver.table.get((scope, TASK), {})
-            made = self._make(
-                member, {} if is_replaced else {"source": self.resolver.rebind(task.source, Scopes.of(scope))}
+            source = self.resolver.in_scope(
+                self.resolver.rebind(task.source, Scopes.of(scope)), Scopes.of(*member.scopes)
             )
+            is_replaced = "source" in self.resolver.table.get((scope, TASK), {})
+            made = self._make(member, {} if is_replaced else {"source": source})
             made.family = family
             self._made.append((made, dataclasses.replace(member, existing=self._members.pop(task.name, None))))
 

@@ -6,6 +6,7 @@ with the lengths in the index. For foreign steps it is a fixed-seed sample, matc
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -72,8 +73,8 @@ def measure(task: seqio.Task, request: Request) -> Delivery:
             if stand_in and histograms and not complete:
                 stand_in = _matched(stand_in, histograms)
         if stand_in:
-            result = pipeline.counting_steps().on_chunk(stand_in, 0)
-            examples = total and total * result.num_rows / stand_in.num_rows
+            result, per_input = _run(pipeline.counting_steps(), stand_in)
+            examples = total and total * per_input
     if not result:
         # A foreign source, or a filter that the sample did not get through.
         result, complete = _head(tf_data.drain(pipeline.stream(0)))
@@ -81,6 +82,18 @@ def measure(task: seqio.Task, request: Request) -> Delivery:
     if not result:
         raise no_examples(task.name)
     return _summarize(task, result, examples, stats.characters_by_feature(task.output_features, counts), cached_tokens)
+
+
+def _run(steps: step_kinds.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
+    """The steps' examples as an endless stream has them, with no short last window, and their number per input."""
+    carried: dict[str, Any] = {}
+    result = steps.on_chunk(stand_in, 0, carried)
+    if not carried:
+        return result, result.num_rows / stand_in.num_rows
+    if not result.num_rows:
+        return _run(steps, chunks.concat([stand_in] * 4))
+    rest = steps.on_chunk(stand_in.slice(0, 0), 0, carried, last=True)
+    return result, result.num_rows * (1 + rest.nbytes / result.nbytes) / stand_in.num_rows
 
 
 def _head(parts: Iterator[Chunk]) -> tuple[Chunk | None, bool]:

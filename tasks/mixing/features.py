@@ -53,9 +53,9 @@ def filler(feature: seqio.Feature) -> np.ndarray:
     return np.array([] if eos_id is None or not feature.add_eos else [eos_id], feature.dtype.as_numpy_dtype)
 
 
-def conform(chunk: Chunk, task: seqio.Task, features: Features, keep: Collection[str]) -> Chunk:
+def conform(chunk: Chunk, task: seqio.Task, features: Features, keep: Collection[str] | None) -> Chunk:
     """A task's chunk with the mixture's features alone, in the order of their names."""
-    columns = {name: column for name, column in chunks.columns_of(chunk).items() if name in keep}
+    columns = {name: column for name, column in chunks.columns_of(chunk).items() if keep is None or name in keep}
     if "inputs" in features and "inputs" not in task.output_features:
         ids = filler(features["inputs"])
         columns["inputs"] = chunks.from_rows(np.tile(ids, chunk.num_rows), np.arange(chunk.num_rows + 1) * len(ids))
@@ -64,9 +64,11 @@ def conform(chunk: Chunk, task: seqio.Task, features: Features, keep: Collection
     return pa.record_batch(dict(sorted(columns.items())))
 
 
-def conform_example(example: Mapping[str, Any], task: seqio.Task, features: Features, keep: Collection[str]) -> Any:
+def conform_example(
+    example: Mapping[str, Any], task: seqio.Task, features: Features, keep: Collection[str] | None
+) -> Any:
     """`conform` for one example in tf.data."""
-    kept = {name: value for name, value in example.items() if name in keep}
+    kept = {name: value for name, value in example.items() if keep is None or name in keep}
     if "inputs" in features and "inputs" not in task.output_features:
         kept["inputs"] = tf.constant(filler(features["inputs"]))
         if "targets" + PRETOKENIZED in kept:

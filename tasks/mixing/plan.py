@@ -170,7 +170,8 @@ class Planner:
         if rate.budget > caps.sum() * (1 + 1e-9):
             raise TaskcacheError(
                 f"Mixture '{level.name}' has a UniMax budget of {rate.budget:,.0f} characters, but its members deliver"
-                f" at most {int(caps.sum() + 1e-6):,} with max_epochs={rate.max_epochs}. Lower the budget or raise max_epochs."
+                f" at most {int(caps.sum() + 1e-6):,} with max_epochs={rate.max_epochs}. Lower the budget or"
+                " raise max_epochs."
             )
         return formulas.unimax(caps, rate.budget).tolist()
 

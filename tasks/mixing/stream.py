@@ -27,11 +27,11 @@ class Mix:
     """A plan, ready to be read."""
 
     def __init__(self, name: str, plan: Plan, request: Request, stop_on_empty: bool) -> None:
-        """`request.keep` names the features to deliver besides the output features."""
+        """`request.keep` names the features to deliver besides the output features; None, all."""
         features.check(name, plan.tasks)
         self.name, self.plan, self.stop_on_empty = name, plan, stop_on_empty
         self.features = features.united(plan.tasks)
-        self._keep = {*self.features, *(request.keep or ())}
+        self._keep = None if request.keep is None else {*self.features, *request.keep}
         self.request = dataclasses.replace(request, keep=self._keep)
         self.pipelines = [Pipeline(task, self.request) for task in plan.tasks]
         self.rates = np.array([[phase.rates.get(task.name, 0.0) for task in plan.tasks] for phase in plan.phases])

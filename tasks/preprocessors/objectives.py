@@ -21,6 +21,11 @@ def makes_inputs(step: steps.Preprocessor) -> bool:
     return steps.peel(step)[0] in (span_corruption, prefix_lm)
 
 
+def joins_documents(step: steps.Preprocessor) -> bool:
+    """Whether the step carries tokens from one chunk to the next."""
+    return steps.peel(step)[0] in (concatenate, span_corruption)
+
+
 @chunk_step
 def concatenate(chunk: Chunk, sequence_length: Lengths, feature: str = "targets", *, turn: Turn) -> Chunk:
     """Joins documents end to end and cuts them into windows of exactly `sequence_length[feature]`.

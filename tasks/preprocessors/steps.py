@@ -218,9 +218,11 @@ class Steps:
             while stop < len(self) and self._chunk_functions[stop] is None:
                 stop += 1
             dataset = self[index:stop].on_dataset(tf_data.from_chunk(chunk), step_seed)
-            parts = list(tf_data.to_chunks(dataset))
-            if not parts:
+            parts = list(tf_data.to_chunks(tf_data.on_own_threads(dataset)))
+            if not parts and not (carried and last):
                 return chunk.slice(0, 0)
+            # A later step may still have to give up what it carries.
+            parts = parts or [chunks.empty(tf_data.schema_of(dataset.element_spec))]
             chunk, index = chunks.concat(parts), stop
         return chunk
 

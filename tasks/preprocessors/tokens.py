@@ -124,7 +124,7 @@ def _to_tokenize(output_features: Features, texts: list[str]) -> Features:
 
 
 @chunk_step
-def split_long(chunk: Chunk, sequence_length: Lengths, feature: str = "targets") -> Chunk:
+def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "targets") -> Chunk:
     """Cuts a long example into several of at most `sequence_length[feature]` tokens, losing none.
 
     Each piece repeats the example's other features. Only the first has the `_pretokenized` text,
@@ -153,7 +153,7 @@ def split_long(chunk: Chunk, sequence_length: Lengths, feature: str = "targets")
 
 
 def append_eos_and_fit(
-    dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths
+    dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths = None
 ) -> tf.data.Dataset:
     """Appends EOS and fits examples to their lengths: splits them if they have only `targets`, else trims."""
     if _is_targets_only(output_features):

@@ -10,11 +10,11 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import randomness, seqio_private, tf_data
+from tasks import chunks, randomness, seqio_private, tf_data
 from tasks.cache import lookup
 from tasks.errors import TaskcacheError, suggestion
+from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors import tokens
 from tasks.preprocessors.steps import Steps
 from tasks.reading.streams import DatasetStream, WindowStream, no_examples
 from tasks.reading.windows import Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
@@ -194,6 +194,11 @@ class Pipeline:
         if self.windows is None:
             return self._source_epochs(seed), self._steps(self._after)
         count, schema = self.steps.known_prefix(self.windows.schema)
+        # In tf.data nothing is carried between batches, so a step that joins documents stays in the stream.
+        joined = max((i + 1 for i, step in enumerate(self.steps.steps) if objectives.joins_documents(step)), default=0)
+        if joined > count and self.steps[:joined].per_example:
+            traced = self.steps[count:joined].on_dataset(tf_data.from_chunk(chunks.empty(schema)), 0)
+            count, schema = joined, tf_data.schema_of(dict(sorted(traced.element_spec.items())))
         open_stream: Callable[[int, Any], WindowStream]
         open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
         return tf_data.from_stream(open_stream, schema, seed), self.steps[count:]

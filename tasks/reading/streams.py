@@ -36,7 +36,7 @@ class WindowStream:
         self._order_seed = self._seed if shuffle else None
         epoch, window, self._taken, *carried = state or (0, 0, 0)
         self._place: list[Any] = [epoch, window, *carried]
-        self._results = self._run(epoch, window, carried[0] if carried else {})
+        self._results = self._run(epoch, window, dict(carried[0]) if carried else {})
         self._chunk: Chunk | None = None
 
     def take(self, limit: int) -> Chunk | None:

@@ -30,7 +30,10 @@ _STYLE = """
 
 def document(report: "Report") -> str:
     """A whole page."""
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{html.escape(report.name)}</title>'
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>'
+        f"{html.escape(report.name)}</title>"
+    )
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
 
 

@@ -108,11 +108,11 @@ def _array(value: Any, rank: int, kinds: str, wanted: str) -> np.ndarray:
         array = np.asarray(value)
     except ValueError:
         raise BadValueError("has rows of different dimensions") from None
-    if array.shape != (0,) or not rank:
-        if array.ndim != rank or (array.size and array.dtype.kind not in kinds):
-            raise BadValueError(
-                f"must be {'a list of ' * bool(rank)}{'lists of ' * (rank - 1)}{wanted}, but is {value!r:.60}"
-            )
+    is_empty_list = rank and array.shape == (0,)
+    if not is_empty_list and (array.ndim != rank or (array.size and array.dtype.kind not in kinds)):
+        raise BadValueError(
+            f"must be {'a list of ' * bool(rank)}{'lists of ' * (rank - 1)}{wanted}, but is {value!r:.60}"
+        )
     return array
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import glob
+import itertools
 import os
 import pkgutil
 import threading
@@ -11,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import gin
 import pyarrow as pa
 
 from tasks.cache import layout
@@ -81,6 +83,7 @@ class Provider(FileSource):
     """
 
     runs_python = True
+    gin_scope: list[str] | None = None  # Set by `tasks.load`, for the configurables that the generator calls.
 
     def __init__(
         self,
@@ -173,10 +176,22 @@ class Provider(FileSource):
                 known = {"file_list": self.list_shards(split), "is_train": layout.is_shuffled(split)}
                 settings = types.SimpleNamespace(**{**args, **known, "input_types": generator.input_types})
                 if generator.init_hook:
-                    generator.init_hook(settings, **known, **args)
+                    with gin.config_scope(self.gin_scope):
+                        generator.init_hook(settings, **known, **args)
                 settings.input_types = _named(settings.input_types)
                 self._settings[split] = settings
             return self._settings[split]
+
+    def _samples(self, split: str, settings: Any, path: str) -> Iterator[Any]:
+        samples, end = iter(self._generator(split)(settings, path)), object()
+
+        def scoped() -> Any:
+            with gin.config_scope(self.gin_scope):
+                return next(samples, end)
+
+        if not self.gin_scope:
+            return samples
+        return itertools.takewhile(lambda sample: sample is not end, (scoped() for _ in itertools.count()))
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         settings = self._prepared(split)
@@ -187,7 +202,7 @@ class Provider(FileSource):
             )
         rows, held, number = [], 0, 0
         try:
-            for number, sample in enumerate(self._generator(split)(settings, piece.file.path), 1):
+            for number, sample in enumerate(self._samples(split, settings, piece.file.path), 1):
                 try:
                     rows.append(_row(fields, sample))
                 except BadValueError as error:

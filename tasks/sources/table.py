@@ -192,7 +192,10 @@ class _Rows:
         if re.search("[\udc80-\udcff]", "".join(cells)):
             cause = lines.undecodable(self._table.encoding)
         elif len(cells) < layout.width or "".join(cells[layout.full_width :]).strip():
-            cause = f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, and the table has {layout.width} columns"
+            cause = (
+                f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, and the table has"
+                f" {layout.width} columns"
+            )
             cause += (
                 "; if quotes enclose cells, give quoted=True" if self._quoted is False and '"' in "".join(cells) else ""
             )

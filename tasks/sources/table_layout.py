@@ -69,7 +69,8 @@ def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | Non
         return Layout(found, [*map(plain, cells)], number + 1, width, len(cells), places, line.startswith('"'), spaced)
     missing = next((name for name in wanted if plain(name) not in map(plain, widest)), wanted[0])
     raise TaskcacheError(
-        f"{path}, line 1: there is no column '{missing}' in a header; the file begins with {[c[:40] for c in widest[:20]]}."
+        f"{path}, line 1: there is no column '{missing}' in a header; the file begins with"
+        f" {[c[:40] for c in widest[:20]]}."
         f"{suggestion(missing, widest) or ' If it has no header, list its columns with names=.'}"
     )
 

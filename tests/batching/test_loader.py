@@ -306,3 +306,34 @@ def test_as_dataset_gives_the_same_batches():
     dataset = loader.as_dataset()
     assert dataset.element_spec["decoder_positions"] == tf.TensorSpec([4, 128], tf.int32)
     assert helpers.plain(dataset) == helpers.plain(dataset) == take(loader, 99)
+
+
+@pytest.mark.parametrize("count", [5, 1000])
+def test_joining_documents_after_a_map_loses_nothing_and_fills_every_window(count):
+    steps = [seqio.map_over_dataset(lambda example: example), P.tokenize, P.append_eos, concatenate]
+    task = text_task("t", ["0123456789"] * count, preprocessors=steps)
+    expected = [2048] * (count * 11 // 2048) + [count * 11 % 2048]
+    assert [int(row["targets_lengths"]) for row in Loader(task, {"targets": 2048}, **ONCE)] == expected
+    assert [len(example["targets"]) for example in task.get_dataset({"targets": 2048})] == expected
+
+
+def test_a_state_saved_after_a_resume_resumes_too(tool, small_groups):
+    text_task("t", prose(900), preprocessors=[P.tokenize, CACHE, concatenate], shuffle_buffer_size=20)
+    tool()
+    loaders = [Loader("t", {"targets": 80}, LM(), use_cached=True, batch_size=5, **TRAIN) for _ in range(3)]
+    take(loaders[0], 70)
+    for saving, restored in itertools.pairwise(loaders):
+        restored.set_state(saving.get_state())
+        assert take(restored, 1) == take(saving, 1)
+    assert helpers.plain(loaders[2].as_dataset().take(30)) == take(loaders[2], 30) == take(loaders[0], 31)[1:]
+
+
+def test_another_converter_sees_every_feature_and_its_empty_batches_keep_their_shape():
+    class Watching(LM):
+        def _convert_features(self, dataset, lengths):
+            assert "targets_pretokenized" in dataset.element_spec
+            return super()._convert_features(dataset, lengths)
+
+    text_task("t", ["x"])
+    (batch,) = Loader("t", {"targets": 16}, Watching(), batch_size=8, shard_info=seqio.ShardInfo(1, 2), **ONCE)
+    assert batch["decoder_loss_weights"].tolist() == [[0] * 16] * 8

@@ -1,5 +1,6 @@
 import os
 import pathlib
+import runpy
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import seqio
 
 import tasks
 from tasks.cache import file_hashes
+from tasks.cache.digest import Digester
 from tests import helpers
 from tests.helpers import prose, write, write_code
 
@@ -175,3 +177,40 @@ def test_a_plain_seqio_task_is_rebuilt_too(tool):
     write("2.txt", ["header", "y"])
     tool()
     assert helpers.stats("p")["examples"] == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("string.Template('a $x')", "string.Template('b $x')"),
+        ("datetime.date(2020, 1, 1)", "datetime.date(2021, 1, 1)"),
+        ("argparse.Namespace(n=1)", "argparse.Namespace(n=2)"),
+        ("enum.Enum('E', {'A': 1}).A", "enum.Enum('E', {'A': 2}).A"),
+        ("tf.ragged.constant([[1], []])", "tf.ragged.constant([[], [1]])"),
+    ],
+)
+def test_a_librarys_values_count(old, new):
+    def digest(value):
+        code = f"import argparse, datetime, enum, string, tensorflow as tf\nV = {value}\ndef step(ds):\n  global V\n  return V\n"
+        return Digester().digest(runpy.run_path(write("step.py", code))["step"])
+
+    assert digest(old) == digest(old) != digest(new)
+
+
+def test_a_file_that_a_step_finds_beside_its_module_counts(tool):
+    write("project/lists/stop.txt", "a")
+    write_code(
+        "project/joining.py",
+        """
+        import os, seqio, tasks
+
+        def step(dataset):
+            return dataset.take(len(open(os.path.join(os.path.dirname(__file__), "lists", "stop.txt")).read()))
+
+        steps = [step, seqio.preprocessors.tokenize, seqio.CacheDatasetPlaceholder()]
+        tasks.register(tasks.Task("t", tasks.Text(__file__), preprocessors=steps, vocabulary="bytes"))
+    """,
+    )
+    tool("--module_import=project/joining.py")
+    write("project/lists/stop.txt", "ab")
+    assert "stop.txt has changed" in tool("--module_import=project/joining.py").err

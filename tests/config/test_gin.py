@@ -251,3 +251,29 @@ def test_bindings_that_another_program_parsed_and_locked():
 def test_the_shipped_example_loads():
     tasks.load("configs/squad.gin")
     assert list(get("squad").splits) == ["train", "validation", "test"]
+
+
+def test_scopes_of_a_family_and_its_member_reach_generators_and_callable_objects():
+    write_code(
+        "my_family.py",
+        """
+        import gin, seqio, tasks
+
+        @gin.configurable
+        def marks(first="-", second="-"):
+            return first + second
+
+        @tasks.provider({"targets": tasks.input_types.text()})
+        def lines(settings, file_name):
+            yield marks()
+
+        class Step:
+            def __call__(self, dataset):
+                return dataset.map(lambda example: {"targets": example["targets"] + marks()})
+
+        steps = [Step(), seqio.preprocessors.tokenize]
+        tasks.register(tasks.TaskPerFile("f", tasks.Provider(lines, "?.txt"), preprocessors=steps, vocabulary="bytes"))
+    """,
+    )
+    tasks.load(gin_bindings=["f/marks.first = '1'", "f_a/marks.second = '2'"], modules="my_family")
+    assert (read("f_a"), read("f_b")) == (["1212"], ["1-1-"])

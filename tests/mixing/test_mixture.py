@@ -265,3 +265,12 @@ def test_the_report(tool, monkeypatch):
     page = pathlib.Path("page.html").read_text()
     assert "&lt;b&gt;$x$" in page and "<b>" not in page and "http" not in page.split("base64")[0]
     assert page.count("<img") == tasks.report("<b>$x$", {"targets": 30}, 1e5)._repr_html_().count("<img") == 3
+
+
+def test_joined_documents_count_as_full_windows(tool):
+    for name, lines in (("a", ["short"] * 3000), ("b", ["x" * 1000] * 99), ("c", ["tiny"])):
+        text_task(name, lines, preprocessors=[P.tokenize, CACHE, tasks.preprocessors.concatenate])
+    tool()
+    figures = tasks.report(Mixture("m", ["[abc]"], 1, unit="tokens"), {"targets": 2048}, 45_000).tasks
+    assert [task.example_share for task in figures] == pytest.approx([1 / 3] * 3)
+    assert figures[0].epochs == pytest.approx(1, rel=0.01)
