@@ -1,5 +1,6 @@
 """One pass over the same cache, through each way of reading it. Results are counts of real tokens."""
 
+import collections
 import functools
 import itertools
 
@@ -142,8 +143,36 @@ def read_with_grain() -> tuple[float, int]:
     return min(harness.timed(functools.partial(work, bins)) for bins in (128, 1024))
 
 
+def properties() -> tuple[float, str]:
+    """How full rows are, how much of a budget is padding, and what resuming costs."""
+    _, _, provider, lengths, converter = _setup("gcide")
+    import tasks
+
+    def make(pack: bool, **options):
+        return tasks.Loader(provider, lengths, converter(pack=pack), use_cached=True, shuffle=True, **options)
+
+    def fill(loader) -> float:
+        weights = [batch["decoder_loss_weights"] for batch in loader]
+        return sum(int(part.sum()) for part in weights) / sum(part.size for part in weights)
+
+    def resume(state) -> None:
+        with make(True, num_epochs=None, batch_size=1) as loader:
+            loader.set_state(state)
+            next(loader)
+
+    text = f"rows {fill(make(True, num_epochs=1, batch_size=BATCH)):.2%} full"
+    text += f"; padding {1 - fill(make(False, num_epochs=1, max_tokens=BUDGET)):.2%}"
+    for step in (10, 1_000_000):
+        with make(True, num_epochs=None, batch_size=1) as loader:
+            collections.deque(itertools.islice(loader, step), 0)
+        seconds, _ = harness.timed(functools.partial(resume, loader.get_state()), 3)
+        text += f"; resuming at step {step:,} takes {seconds:.2f} s"
+    return 0, text
+
+
 def run() -> None:
     harness.command("-m", "cache_tool", *FLAGS)
+    print(harness.call(properties).result)
     cases = [(case, "packed") for case in ("gcide", "books", "pairs", "handbook")]
     ways = ("get_dataset", "span corruption", "token budget", "uncached", "foreign map", "foreign filter")
     for case, way in [*cases, *(("gcide", way) for way in ways)]:

@@ -16,15 +16,16 @@ from cache_tool import selection
 from cache_tool.building import runs, units
 from cache_tool.building.jobs import Job, Part
 from tasks import chunks, randomness
-from tasks.cache import encoding, features, layout, stats
+from tasks.cache import encoding, features, stats
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
 from tasks.preprocessors.tokens import PRETOKENIZED
+from tasks.splits import is_training
 
-# Known steps run fastest on chunks that stay in the processor's cache.
-_CHUNK_BYTES = 512 << 10
+# Large, because each call into Arrow or NumPy may have to wait for the GIL on its way back.
+_CHUNK_BYTES = 2 << 20
 
 
 @dataclasses.dataclass
@@ -135,7 +136,7 @@ class UnitJob(Job):
         column = pa.concat_arrays(records)
         del records
         keys = np.arange(len(column))
-        if layout.is_shuffled(self.split):
+        if is_training(self.split):
             labels = self.seed, self.task, self.split, self.number, number
             keys = (randomness.keys(len(column), *labels) >> np.uint64(1)).astype(np.int64)
             order = np.argsort(keys)

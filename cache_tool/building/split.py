@@ -18,6 +18,7 @@ from cache_tool.building.runs import Run
 from cache_tool.building.units import Unit
 from tasks.cache import layout, storage
 from tasks.errors import TaskcacheError
+from tasks.splits import is_training
 
 # With fewer examples to a shard, shards are cut by count, so that none is empty by chance.
 _FEW_EXAMPLES = 256
@@ -107,7 +108,7 @@ class SplitBuild:
                 skipped = f" All {findings.skipped.total():,} rows were bad." if findings.skipped else ""
                 raise TaskcacheError(f"No examples are left: the source is empty, or the steps drop them all.{skipped}")
         lanes = [[run] for run in found]
-        if not layout.is_shuffled(split):
+        if not is_training(split):
             shifts = itertools.accumulate((run.examples for run in found), initial=0)
             lanes = [[dataclasses.replace(run, shift=shift) for run, shift in zip(found, shifts, strict=False)]]
         self._save(
@@ -128,8 +129,8 @@ class SplitBuild:
         everything = [run for lane in lanes for run in lane]
         size, examples = sum(run.bytes for run in everything), findings.tally.sums["examples"]
         count = pass_two.shard_count(size, self._options.min_shards, self._options.max_shards)
-        bounds = pass_two.even_bounds(0, runs.KEY_SPACE if layout.is_shuffled(split) else examples, count)
-        if layout.is_shuffled(split) and count > 1 and examples < _FEW_EXAMPLES * count:
+        bounds = pass_two.even_bounds(0, runs.KEY_SPACE if is_training(split) else examples, count)
+        if is_training(split) and count > 1 and examples < _FEW_EXAMPLES * count:
             keys = np.sort(np.concatenate([runs.merged([run], 0, runs.KEY_SPACE)[0] for run in everything]))
             bounds[1:-1] = keys[pass_two.even_bounds(0, examples, count)[1:-1]].tolist()
         folder = self._folder(level)

@@ -36,6 +36,7 @@ class TaskBuild:
         """The last thing that it does is to commit. The workspace's lock must be held."""
         recorded = self._fingerprint
         is_known = None not in (recorded["source"], *(digest for _, digest in recorded["steps"]))
+        is_known = is_known and all(recorded["files"].values())
         # Runs hold paths, so work that was moved with its cache folder is not resumed.
         recipe = [_WORK_VERSION, workspace.folder, dataclasses.asdict(self._options), recorded]
         workspace.open(json.loads(json.dumps(recipe)) if is_known else None)

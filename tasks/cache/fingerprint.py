@@ -11,7 +11,6 @@ import tensorflow as tf
 from tasks import seqio_private
 from tasks.cache.digest import Digester
 from tasks.cache.file_hashes import FileHashes
-from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps
 from tasks.sources import files
 from tasks.sources.base import FileSource
@@ -168,9 +167,11 @@ def _source_files(source: seqio.DataSource, split: str, thorough: bool) -> list[
         if isinstance(source, Tfds):
             return files.find(source.stored_files(split)) or None
         globs = source.data_globs(split) if isinstance(source, FileSource) else _globs(source, split)
+        if globs is None and not isinstance(source, seqio.TfdsDataSource | seqio.FunctionDataSource):
+            globs = [str(shard) for shard in source.list_shards(split) if os.path.isfile(str(shard))]
         found = [file for glob in globs or () for file in _matches(glob)]
         return files.distinct(found) or None
-    except (TaskcacheError, tf.errors.OpError, KeyError):
+    except (ValueError, OSError, KeyError, tf.errors.OpError):
         return None
 
 

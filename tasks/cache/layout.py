@@ -89,11 +89,6 @@ def check_names(task: str, splits: list[str]) -> None:
             )
 
 
-def is_shuffled(split: str) -> bool:
-    """Whether a split is stored shuffled. Others keep the source's order, for evaluation."""
-    return "train" in split.lower()
-
-
 @dataclasses.dataclass(frozen=True)
 class SplitManifest:
     """What was written for one split."""

@@ -15,7 +15,6 @@ from typing import Any, Self
 import gin
 import pyarrow as pa
 
-from tasks.cache import layout
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.sources import files as file_access
@@ -23,6 +22,7 @@ from tasks.sources import lines
 from tasks.sources.base import BadRows, FileSource, Piece
 from tasks.sources.fields import VALUES, BadValueError, InputType
 from tasks.sources.files import Files, Path
+from tasks.splits import is_training
 
 _CHUNK_ROWS = 512
 _HOOK_LOCK = threading.RLock()
@@ -134,7 +134,7 @@ class Provider(FileSource):
 
     def shuffles(self, split: str, asked: bool) -> bool:
         wanted = self._generator(self._stored_in(split)).should_shuffle
-        return asked and (layout.is_shuffled(split) if wanted is None else wanted)
+        return asked and (is_training(split) if wanted is None else wanted)
 
     def pool_size(self, split: str) -> int | None:
         return self._generator(self._stored_in(split)).pool_size
@@ -173,7 +173,7 @@ class Provider(FileSource):
         with _HOOK_LOCK:
             if split not in self._settings:
                 generator, args = self._generator(split), self._args[split]
-                known = {"file_list": self.list_shards(split), "is_train": layout.is_shuffled(split)}
+                known = {"file_list": self.list_shards(split), "is_train": is_training(split)}
                 settings = types.SimpleNamespace(**{**args, **known, "input_types": generator.input_types})
                 if generator.init_hook:
                     with gin.config_scope(self.gin_scope):
