@@ -18,7 +18,8 @@ _MANY_UNKNOWN = 0.02
 
 def show(caches: Sequence[tuple[seqio.Task, Cache | None, str]], mixtures: Sequence[seqio.Mixture]) -> None:
     """Prints a row for each split of each task, with its status, and then each mixture."""
-    rows, remarks = [], []
+    rows: list[tuple[str, ...]] = []
+    remarks = []
     for task, cache, status in caches:
         if cache is None:
             rows.append((task.name, "", "", "", "", "", "", status))

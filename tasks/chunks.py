@@ -10,13 +10,14 @@ byte. A column's type says what the feature is:
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from tasks.errors import TaskcacheError
 
-Chunk = pa.RecordBatch
+Chunk: TypeAlias = pa.RecordBatch
 TEXT = pa.large_binary()
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from gin import config
 
-Configurable = config.Configurable
-Reference = config.ConfigurableReference
-UnknownReference = config._UnknownConfigurableReference
+Configurable: TypeAlias = config.Configurable
+Reference: TypeAlias = config.ConfigurableReference
+UnknownReference: TypeAlias = config._UnknownConfigurableReference
 
 MACRO, CONSTANT = "gin.macro", "gin.constant"
 

@@ -42,6 +42,14 @@ class Loader:
             must be the same on all. There `seed`, which hosts may choose for themselves, only orders a host's rows.
     """
 
+    _position: Position
+    _taken: int
+    # The counts as they were when this many of the group's slots had been taken.
+    _delivered: tuple[np.ndarray, int]
+    _group: Group | None
+    _groups: Iterator[Group] | None
+    _is_closed: bool
+
     def __init__(
         self,
         mixture_or_task_name: str | tree.Provider,
@@ -207,10 +215,8 @@ class Loader:
 
     def _go_to(self, position: Position, taken: int, delivered: np.ndarray) -> None:
         self._position, self._taken, self._is_closed = position, taken, False
-        # The counts as they were when this many of the group's slots had been taken.
         self._delivered = delivered, taken
-        self._group: Group | None = None
-        self._groups: Iterator[Group] | None = None
+        self._group = self._groups = None
 
     def _open(self) -> Iterator[Group]:
         state = self._position.stream

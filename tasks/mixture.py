@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import seqio
 import tensorflow as tf
@@ -20,7 +20,7 @@ from tasks.preprocessors.steps import peel
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Request
 
-Member = str | Provider
+Member: TypeAlias = str | Provider
 
 
 class Mixture(Definition, seqio.Mixture):

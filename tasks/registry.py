@@ -1,6 +1,7 @@
 """Puts definitions in seqio's own registries, where `seqio.get_dataset` and T5X find them by name."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import seqio
 
@@ -10,7 +11,7 @@ from tasks.mixing.tree import Provider
 from tasks.mixture import Mixture
 from tasks.per_file import TaskPerFile
 
-Registrable = Provider | TaskPerFile
+Registrable: TypeAlias = Provider | TaskPerFile
 
 
 def register(*definitions: Registrable | Iterable[Registrable]) -> None:

@@ -72,7 +72,7 @@ def _source_counts(task: seqio.Task, cache: Cache, split: str, workers: int) -> 
         parts = (chunk for _, chunk in units.read(task, split, unit, seed, collections.Counter()))
         texts = (steps.on_chunk(chunk, seed) for chunk in chunks.resized(parts, units.MAX_BYTES))
         source = functools.partial(stats.count_source_characters, output_features=task.output_features)
-        return _sum(stats.Tally(collections.Counter(source(text), examples=text.num_rows)) for text in texts)
+        return _sum(stats.Tally(collections.Counter({**source(text), "examples": text.num_rows})) for text in texts)
 
     try:
         cut = units.cut(task, split)

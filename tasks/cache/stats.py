@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,7 +65,9 @@ def count_tokens(chunk: Chunk, output_features: Features) -> Tally:
         vocabulary = output_features[name].vocabulary
         flat, levels = chunks.unnest(column)
         ids = flat.to_numpy()
-        offsets = levels[0] * int(np.prod(shape[1:])) if levels else np.arange(len(ids) + 1)
+        offsets = (
+            levels[0] * math.prod(size for size in shape if size is not None) if levels else np.arange(len(ids) + 1)
+        )
         tokens = np.diff(offsets)
         for special in {vocabulary.eos_id, vocabulary.pad_id} - {None}:
             tokens = tokens - chunks.count_per_row(ids == special, offsets)

@@ -50,7 +50,7 @@ def _of_code(code: CodeType, source: str) -> Syntax | None:
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
             start, end = (node.body.lineno, node.body.col_offset), (node.end_lineno, node.end_col_offset)
             inside = [span for span in spans if span != (node.lineno, node.col_offset)]
-            if all(start <= span < end for span in inside):  # type: ignore[operator]
+            if all(start <= span < end for span in inside):
                 found = node
     return _summarize(found, code) if found else None
 

@@ -196,6 +196,8 @@ class Resolver:
             value = value.replace()
             value.gin_scope = scope
             return value
+        # A family's scope has been put around it already, and would replace its member's.
+        function = function.__wrapped__ if hasattr(function, "gin_scope") else function
 
         @functools.wraps(function)
         def scoped(*args: Any, **kwargs: Any) -> Any:

@@ -147,13 +147,13 @@ class Definitions:
                 raise TaskcacheError(f"The scope '{scope}' would stand for each of {owners[scope]}. Rename one.")
 
 
-def _origin_of(definition: Provider | TaskPerFile) -> _Origin:
+def _origin_of(definition: Any) -> _Origin:
     if origin := vars(definition).get("_origin"):
         return dataclasses.replace(origin, scopes=list(origin.scopes), existing=definition)
     selector = TASK if isinstance(definition, seqio.Task) else MIXTURE
     if isinstance(definition, Definition):
         selector = next(name for name, kind in reversed(_CLASSES.items()) if isinstance(definition, kind))
-        given = {**definition.arguments, "name": definition.name}
+        given = dict(definition.arguments)
     else:
         given = (seqio_private.task_arguments if selector == TASK else seqio_private.mixture_arguments)(definition)
     return _Origin(selector, given, [names.scope_of(definition.name)], definition)

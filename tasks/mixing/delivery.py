@@ -66,7 +66,7 @@ def measure(task: seqio.Task, request: Request) -> Delivery:
             stand_in = _made_up(task, histograms, pipeline.windows.schema)
             # Made-up ids are all text, also where the cache has an EOS.
             cached_tokens = {name: int(histogram.prod(axis=1).sum()) for name, histogram in histograms.items()}
-            total = counts["examples"]
+            total: int | None = counts["examples"]
         else:
             stand_in, complete = _head(iter(pipeline.windows.read(0, 0, 0)))
             total = stand_in.num_rows if complete and stand_in else counts.get("examples")

@@ -125,7 +125,7 @@ class Planner:
                     self._total([task], rate.unit, self._split(level, rate), f"Mixture '{level.name}'", rate.defined_in)
                 except rates.UnknownSizeError as error:
                     first = first or error
-                    unknown[rate.unit, error.cache and error.cache.root].append(task)
+                    unknown[rate.unit, error.cache.root if error.cache else None].append(task)
         if first is None:
             return
         (unit, _), tasks = next(iter(unknown.items()))

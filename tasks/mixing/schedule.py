@@ -40,7 +40,8 @@ class Schedule:
         """`rates` has a row for each phase; `starts` counts this host's draws before each."""
         self._rates, self._seed = rates, seed
         self._lengths = np.diff(np.round(starts), append=np.inf)
-        self._phase, self._round, self._taken, left_out, ended = state or (0, 0, 0, [], [])
+        saved: list = state or [0, 0, 0, [], []]
+        self._phase, self._round, self._taken, left_out, ended = saved
         self._left_out: list[int] = list(left_out)
         self.ended: set[int] = set(ended)
         self._draws: np.ndarray | None = None

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import seqio
 
@@ -12,7 +12,7 @@ from tasks import seqio_private
 from tasks.errors import TaskcacheError
 from tasks.mixing import rates
 
-Provider = seqio.Task | seqio.Mixture
+Provider: TypeAlias = seqio.Task | seqio.Mixture
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,7 +34,8 @@ class WindowStream:
         self._name, self._windows, self._steps, self._epochs = name, windows, steps, epochs
         self._seed = randomness.seed_of(seed, name, windows.host.index)
         self._order_seed = self._seed if shuffle else None
-        epoch, window, self._taken, *carried = state or (0, 0, 0)
+        saved: list[Any] = state or [0, 0, 0]
+        epoch, window, self._taken, *carried = saved
         self._place: list[Any] = [epoch, window, *carried]
         self._results = self._run(epoch, window, dict(carried[0]) if carried else {})
         self._chunk: Chunk | None = None

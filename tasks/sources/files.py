@@ -46,7 +46,7 @@ def globs_by_split(files: Files, folder: Path | None = None) -> dict[str, list[s
     """The `files` argument of a source in its full form. Relative globs start in `folder`."""
     result = {}
     for split, globs in (files if isinstance(files, Mapping) else {"train": files}).items():
-        listed = globs if isinstance(globs, list | tuple) else [globs]
+        listed: Sequence[Any] = globs if isinstance(globs, list | tuple) else [globs]
         if not listed or not all(isinstance(pattern, str | os.PathLike) and pattern for pattern in listed):
             raise TaskcacheError(f"Split '{split}' needs a glob or a list of globs, but has {globs!r}.")
         result[str(split)] = [_within(folder, os.fspath(pattern)) for pattern in listed]

@@ -25,7 +25,7 @@ _NOT_UTF8 = {
     re.compile(rb"PK\x03\x04|\xfd7zX"): "is an archive or a workbook, not text",
 }
 # Undecodable bytes become bytes that are not UTF-8, so that one check finds the line for every encoding.
-codecs.register_error("taskcache", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("taskcache", lambda error: ("\udcff", error.end))
 
 
 @dataclasses.dataclass(frozen=True)

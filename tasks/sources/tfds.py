@@ -40,7 +40,7 @@ class Tfds(Definition, seqio.DataSource):
     ) -> None:
         if version and ":" in name:
             raise TaskcacheError(f"Tfds('{name}') has a version in its name, and version='{version}' too.")
-        self.name, self.data_dir = f"{name}:{version}" if version else name, data_dir and os.fspath(data_dir)
+        self.name, self.data_dir = f"{name}:{version}" if version else name, os.fspath(data_dir) if data_dir else None
         splits = [splits] if isinstance(splits, str) else splits or {}
         self._slices = dict(splits) if isinstance(splits, Mapping) else {part.split("[")[0]: part for part in splits}
         if len(self._slices) != len(splits):

@@ -77,7 +77,7 @@ def _byte_pieces() -> _Pieces:
 
 @functools.cache
 def _sentence_pieces(model_bytes: bytes) -> _Pieces | None:
-    model = sentencepiece_model_pb2.ModelProto.FromString(model_bytes)
+    model = sentencepiece_model_pb2.ModelProto.FromString(model_bytes)  # type: ignore[attr-defined]
     if model.denormalizer_spec.precompiled_charsmap or model.trainer_spec.treat_whitespace_as_suffix:
         return None
     tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model_bytes)
