@@ -5,9 +5,9 @@ import importlib
 import os
 import pathlib
 
-from benchmarks import inputs
+from benchmarks import harness
 
-NAMES = ("command", "throughput", "formats", "loading", "mixing", "memory")
+NAMES = ("command", "throughput", "formats", "loading", "steps", "mixing", "memory")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("folder", type=pathlib.Path, help="for corpora and caches; `memory` needs 20 GB, the others 5")
@@ -16,7 +16,8 @@ arguments = parser.parse_args()
 os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parent.parent.resolve())
 arguments.folder.mkdir(parents=True, exist_ok=True)
 os.chdir(arguments.folder)
-inputs.prepare()
+# In a process of its own, because a child's peak memory starts at its parent's.
+harness.command("-c", "from benchmarks import inputs; inputs.prepare()")
 for name in arguments.names or NAMES:
     print(f"\n## {name}", flush=True)
     importlib.import_module(f"benchmarks.{name}").run()

@@ -1,5 +1,6 @@
-"""Whole commands on gcide, against seqio's tool."""
+"""Whole commands, imports and all, against seqio's tool."""
 
+import functools
 import json
 import pathlib
 import shutil
@@ -7,27 +8,36 @@ import shutil
 from benchmarks import harness
 from benchmarks.inputs import T5
 
-RUNNER = "--pipeline_options=--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
-PLAIN = ["--tasks=plain_gcide", "--module_import=benchmarks.definitions"]
-OURS = ["--gin_file=gcide.gin"]
+SEQIO = (
+    "seqio.scripts.cache_tasks_main",
+    "--pipeline_options=--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner",
+)
+PLAIN = "--module_import=benchmarks.definitions"
+GIN = "--gin_file=gcide.gin"
 
 
-def build(tool: str, task: str, *flags: str) -> harness.Timing:
+def build(tool: str, *flags: str) -> harness.Timing:
+    """The result is every task's stats."""
     shutil.rmtree("command_cache", ignore_errors=True)
     timing = harness.command("-m", tool, "--output_cache_dir=command_cache", *flags)
-    stats = json.loads(pathlib.Path("command_cache", task, "stats.train.json").read_text())
-    timing.result = stats["examples"], stats["targets_tokens"]
+    found = pathlib.Path("command_cache").glob("*/stats.train.json")
+    timing.result = {path.parent.name: json.loads(path.read_text()) for path in found}
     return timing
 
 
+def ours(*flags: str) -> harness.Timing:
+    return harness.best(functools.partial(build, "cache_tool", *flags), 3)
+
+
 def run() -> None:
+    for case in ("tiny", "cjk", "short", "long", "floats", "many_.*", "gcide"):
+        theirs = build(*SEQIO, PLAIN, f"--tasks={case}")
+        harness.compare(f"{case}, a plain seqio task", ours(PLAIN, f"--tasks={case}"), "seqio", theirs)
+    harness.compare("gcide, our Task in Python", ours("--module_import=benchmarks.own_definitions"), "seqio", theirs)
     gin = f"gcide/Task.source = @Text()\ngcide/Text.files = 'corpus/gcide/*.txt'\ngcide/Task.vocabulary = '{T5}'\n"
     pathlib.Path("gcide.gin").write_text(gin)
-    theirs = build("seqio.scripts.cache_tasks_main", "plain_gcide", *PLAIN, RUNNER)
-    plain = harness.best(lambda: build("cache_tool", "plain_gcide", *PLAIN), 3)
-    harness.compare("a plain seqio task with a step of its own", plain, "seqio", theirs)
-    harness.compare("our Task", harness.best(lambda: build("cache_tool", "gcide", *OURS), 3), "seqio", theirs)
+    harness.compare("gcide, our Task in gin", ours(GIN), "seqio", theirs)
     importing = harness.best(lambda: harness.command("-c", "import seqio"), 2)
-    for label, words in (("nothing to do", []), ("list", ["list"]), ("--help", ["--help"])):
-        ours = harness.command("-m", "cache_tool", *words, "--output_cache_dir=command_cache", *OURS)
-        harness.compare(label, ours, "import seqio", importing, same=False)
+    for words in ([], ["list"], ["preview"], ["verify"], ["report", "--sequence_length=512"], ["--help"]):
+        timing = harness.command("-m", "cache_tool", *words, "--output_cache_dir=command_cache", GIN)
+        harness.compare(words[0] if words else "nothing to do", timing, "import seqio", importing, same=False)

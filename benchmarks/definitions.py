@@ -1,4 +1,4 @@
-"""The benchmarks' tasks. Each `plain_` one is the same job in seqio alone."""
+"""Tasks in seqio alone, each with a step of its own before the cache. Both sides cache and read these."""
 
 import glob
 import pathlib
@@ -6,10 +6,11 @@ import pathlib
 import seqio
 import tensorflow as tf
 
-from benchmarks.inputs import T5
+from benchmarks.inputs import FEW_TASKS, T5
 
 P, CACHE = seqio.preprocessors, seqio.CacheDatasetPlaceholder()
 FEATURE = seqio.Feature(seqio.SentencePieceVocabulary(T5, 100))
+FLOATS = seqio.Feature(seqio.PassThroughVocabulary(0), add_eos=False, dtype=tf.float32)
 
 
 @seqio.map_over_dataset
@@ -23,15 +24,27 @@ def as_pair(line):
     return {"inputs": parts[0], "targets": parts[1]}
 
 
-def add(name, pattern, first=as_targets, features=("targets",)):
+@seqio.map_over_dataset
+def as_floats(line):
+    return {"targets": tf.strings.to_number(tf.strings.split(line))}
+
+
+def add(name, pattern, first=as_targets, features=("targets",), feature=FEATURE):
     steps = [first, P.tokenize, CACHE, P.append_eos_after_trim]
-    seqio.TaskRegistry.add(name, seqio.TextLineDataSource({"train": pattern}), dict.fromkeys(features, FEATURE), steps)
+    seqio.TaskRegistry.add(name, seqio.TextLineDataSource({"train": pattern}), dict.fromkeys(features, feature), steps)
 
 
-add("plain_gcide", "corpus/gcide/*.txt")
-add("plain_books", "corpus/books/*.txt")
-add("plain_pairs", "corpus/pairs/train.tsv", as_pair, ("inputs", "targets"))
-LANGUAGES = {f"plain_{pathlib.Path(path).stem}": path for path in sorted(glob.glob("corpus/handbook/*.txt"))}
-for language, path in LANGUAGES.items():
-    add(language, path)
-seqio.MixtureRegistry.add("plain_handbook", list(LANGUAGES), default_rate=seqio.mixing_rate_num_examples)
+def add_mixture(name, paths):
+    members = {f"{name}_{pathlib.Path(path).stem}": path for path in paths}
+    for member, path in members.items():
+        add(member, path)
+    seqio.MixtureRegistry.add(name, list(members), default_rate=seqio.mixing_rate_num_examples)
+
+
+for case in ("gcide", "books", "tiny", "short", "long"):
+    add(case, f"corpus/{case}/*.txt")
+add("cjk", "corpus/cjk/*.txt", feature=seqio.Feature(seqio.ByteVocabulary()))
+add("floats", "corpus/floats/*.txt", as_floats, feature=FLOATS)
+add("pairs", "corpus/pairs/train.tsv", as_pair, ("inputs", "targets"))
+add_mixture("handbook", sorted(glob.glob("corpus/handbook/*.txt")))
+add_mixture("many", [f"corpus/many/{index}.txt" for index in range(FEW_TASKS)])

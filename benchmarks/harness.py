@@ -42,10 +42,17 @@ def call(function: Callable[..., Any], *arguments: Any) -> Timing:
     return timing
 
 
-def timed(work: Callable[[], Any], times: int = 1) -> tuple[float, Any]:
-    """The shortest of some runs, and the last result."""
-    runs = []
-    for _ in range(times):
+def import_library() -> None:
+    """As the tool does, which is the quickest way."""
+    from cache_tool import startup
+
+    startup.import_library()
+
+
+def timed(work: Callable[[], Any], times: int = 3, patience: float = 5) -> tuple[float, Any]:
+    """The shortest of some runs, and the last result. No run starts after `patience` seconds."""
+    runs: list[float] = []
+    while len(runs) < times and sum(runs) < patience:
         start = time.perf_counter()
         result = work()
         runs.append(time.perf_counter() - start)

@@ -1,33 +1,56 @@
 """The corpora and vocabularies, in the working folder."""
 
 import pathlib
+import random
 import shutil
 
 import huggingface_hub
 
 from benchmarks import corpus
 
-T5, GPT2 = "t5.model", "gpt2.json"
+T5, GPT2, XLMR = "t5.model", "gpt2.json", "xlmr.json"
+FEW_TASKS, MANY_TASKS = 200, 2000
 
 
 def prepare() -> None:
     if not pathlib.Path("corpus/handbook").exists():
         corpus.main(pathlib.Path("corpus"))
+    if not pathlib.Path("corpus/floats").exists():
+        _write_shapes()
     for path, model, file in (
         (T5, "google-t5/t5-small", "spiece.model"),
         (GPT2, "openai-community/gpt2", "tokenizer.json"),
+        (XLMR, "FacebookAI/xlm-roberta-base", "tokenizer.json"),
     ):
         if not pathlib.Path(path).exists():
             shutil.copyfile(huggingface_hub.hf_hub_download(model, file), path)
 
 
-def repeated(times: int, files: int) -> str:
-    """The glob of gcide, `times` over, in this many files."""
-    folder = pathlib.Path(f"corpus/gcide_{times}x_in_{files}")
+def repeated(times: int, files: int, name: str = "gcide") -> str:
+    """The glob of a corpus, `times` over, in this many files."""
+    folder = pathlib.Path(f"corpus/{name}_{times}x_in_{files}")
     if not folder.exists():
-        folder.mkdir()
-        lines = pathlib.Path("corpus/gcide_one/train.txt").read_bytes().splitlines(keepends=True) * times
+        lines = _lines(f"{name}/*.txt") * times
         for index in range(files):
-            with (folder / f"{index:05}.txt").open("wb") as file:
-                file.writelines(lines[index::files])
+            corpus.write(folder / f"{index:05}.txt", lines[index::files])
     return f"{folder}/*.txt"
+
+
+def _lines(pattern: str) -> list[str]:
+    paths = sorted(pathlib.Path("corpus").glob(pattern))
+    return [line for path in paths for line in path.read_text("utf-8").split("\n")[:-1]]
+
+
+def _write_shapes() -> None:
+    entries, numbers = _lines("gcide_one/*.txt"), random.Random(0)
+    for index in range(MANY_TASKS):
+        corpus.write(pathlib.Path(f"corpus/many/{index}.txt"), entries[index::MANY_TASKS])
+    shapes = {
+        "tiny": entries[::1280],
+        "cjk": [line for start in ("ja", "ko", "zh") for line in _lines(f"handbook/{start}_*.txt")] * 5,
+        "short": [entry[:11].strip() for entry in entries],
+        "long": [" ".join(entries[start : start + 1000]) for start in range(0, len(entries), 1000)],
+        "floats": [" ".join(f"{numbers.gauss():.4f}" for _ in range(128)) for _ in range(30_000)],
+    }
+    for name, lines in shapes.items():
+        corpus.write_sharded(pathlib.Path("corpus", name), lines)

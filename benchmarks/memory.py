@@ -6,9 +6,8 @@ from benchmarks import harness, inputs, throughput
 
 
 def read() -> tuple[float, int]:
-    import cache_tool
+    harness.import_library()
 
-    cache_tool.startup.import_library()
     import seqio
 
     import tasks
@@ -18,7 +17,7 @@ def read() -> tuple[float, int]:
     loader = tasks.Loader(
         "t", {"targets": 512}, seqio.LMFeatureConverter(), use_cached=True, shuffle=True, num_epochs=1, batch_size=32
     )
-    return harness.timed(lambda: sum(1 for _ in loader))
+    return harness.timed(lambda: sum(1 for _ in loader), 1)
 
 
 def run() -> None:

@@ -1,7 +1,6 @@
 """Many tasks in nested mixtures against seqio, and the shares that the 26 languages really get."""
 
 import itertools
-import pathlib
 
 from benchmarks import harness
 from benchmarks.inputs import T5
@@ -26,26 +25,20 @@ def _define(count: int, ours: bool):
 
 
 def build(count: int) -> tuple[float, float]:
+    harness.import_library()
     import cache_tool
 
-    cache_tool.startup.import_library()
-    lines = pathlib.Path("corpus/gcide_one/train.txt").read_bytes().splitlines(keepends=True)
-    if not pathlib.Path("corpus/many").exists():
-        pathlib.Path("corpus/many").mkdir()
-        for index in range(count):
-            pathlib.Path(f"corpus/many/{index}.txt").write_bytes(b"".join(lines[index::count]))
-    defining, _ = harness.timed(lambda: _define(count, True))
+    defining, _ = harness.timed(lambda: _define(count, True), 1)
     building, status = harness.timed(
-        lambda: cache_tool.main(["--module_import=tasks", "--output_cache_dir=mixing_cache", "--overwrite"])
+        lambda: cache_tool.main(["--module_import=tasks", "--output_cache_dir=mixing_cache", "--overwrite"]), 1
     )
     assert status == 0
     return building, defining
 
 
 def first_batch(count: int, way: str) -> tuple[float, None]:
-    import cache_tool
+    harness.import_library()
 
-    cache_tool.startup.import_library()
     import seqio
 
     import tasks
@@ -53,20 +46,18 @@ def first_batch(count: int, way: str) -> tuple[float, None]:
     _define(count, way != "seqio")
     arguments = {"use_cached": True, "shuffle": True, "num_epochs": None, "seed": 0, "batch_size": 32}
     make = tasks.Loader if way == "Loader" else seqio.get_dataset
-    return harness.timed(lambda: next(iter(make("all", {"targets": 512}, seqio.LMFeatureConverter(), **arguments))))[
-        0
-    ], None
+    converter = seqio.LMFeatureConverter()
+    return harness.timed(lambda: next(iter(make("all", {"targets": 512}, converter, **arguments))), 1)[0], None
 
 
 def shares(steps: str) -> tuple[float, float]:
     """The worst relative error of a language's share of source characters, over 400,000 examples."""
-    import cache_tool
-
-    cache_tool.startup.import_library()
+    harness.import_library()
     import collections
 
     import seqio
 
+    import cache_tool
     import tasks
 
     last = {"split": tasks.preprocessors.append_eos_and_fit, "trimmed": seqio.preprocessors.append_eos_after_trim}[
@@ -80,7 +71,7 @@ def shares(steps: str) -> tuple[float, float]:
     assert cache_tool.main(["--module_import=tasks", "--output_cache_dir=mixing_cache", "--enable_char_counts"]) == 0
     seqio.set_global_cache_dirs(["mixing_cache"])
     loader = tasks.Loader("m", {"targets": 128}, use_cached=True, shuffle=True, num_epochs=None, batch_size=1000)
-    seconds, _ = harness.timed(lambda: collections.deque(itertools.islice(loader, 400), 0))
+    seconds, _ = harness.timed(lambda: collections.deque(itertools.islice(loader, 400), 0), 1)
     received = {}
     for task in mixture.tasks:
         stats, counts = task.get_cached_stats(), loader.counts()[task.name]

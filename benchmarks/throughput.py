@@ -11,9 +11,9 @@ from benchmarks import harness, inputs
 
 
 def build(kind: str, pattern: str, vocabulary: str, flags: list[str], times: int = 2) -> tuple[float, int]:
+    harness.import_library()
     import cache_tool
 
-    cache_tool.startup.import_library()
     pathlib.Path("one.gin").write_text(
         f"t/Task.source = @{kind}()\nt/{kind}.files = {pattern!r}\nt/Task.vocabulary = {vocabulary!r}\n"
     )
@@ -21,7 +21,7 @@ def build(kind: str, pattern: str, vocabulary: str, flags: list[str], times: int
     for _ in range(times):
         shutil.rmtree("one_cache", ignore_errors=True)
         seconds, status = harness.timed(
-            lambda: cache_tool.main(["--gin_file=one.gin", "--output_cache_dir=one_cache", *flags])
+            lambda: cache_tool.main(["--gin_file=one.gin", "--output_cache_dir=one_cache", *flags]), 1
         )
         assert status == 0
         runs.append(seconds)
@@ -40,7 +40,7 @@ def bare_sentencepiece(pattern: str) -> tuple[float, int]:
         return sum(map(len, model.encode(batch, num_threads=1, return_type="numpy")))
 
     with concurrent.futures.ThreadPoolExecutor(harness.CORES) as pool:
-        return harness.timed(lambda: sum(pool.map(count, batches)), 2)
+        return harness.timed(lambda: sum(pool.map(count, batches)), 2, 60)
 
 
 def hugging_face(pattern: str) -> tuple[float, int]:
@@ -63,7 +63,7 @@ def hugging_face(pattern: str) -> tuple[float, int]:
         rows.shuffle(seed=0).save_to_disk("hf_saved", num_proc=harness.CORES)
         return rows
 
-    seconds, rows = harness.timed(work)
+    seconds, rows = harness.timed(work, 1)
     return seconds, pc.sum(pc.list_value_length(rows.data["ids"])).as_py()
 
 
