@@ -43,10 +43,10 @@ def call(function: Callable[..., Any], *arguments: Any) -> Timing:
 
 
 def import_library() -> None:
-    """As the tool does, which is the quickest way."""
+    """Quickly, and without the tool's tuning of the allocator, which a trainer does not get."""
     from cache_tool import startup
 
-    startup.import_library()
+    startup.import_quickly()
 
 
 def timed(work: Callable[[], Any], times: int = 3, patience: float = 5) -> tuple[float, Any]:

@@ -51,6 +51,22 @@ def span_corruption(way: str):
     return harness.timed(lambda: loading.batches(task, {"inputs": 512, "targets": 114}, converter, way)[0])
 
 
+def split_books(way: str):
+    task, _, converter = loading.setup("books")
+    import seqio
+    import tensorflow as tf
+
+    import tasks
+
+    def pieces(example):
+        ids = example["targets"]
+        return tf.data.Dataset.range(0, tf.size(ids, tf.int64), 512).map(lambda at: {"targets": ids[at : at + 512]})
+
+    split = (lambda dataset: dataset.flat_map(pieces)) if way == "seqio" else tasks.preprocessors.split_long
+    task = _with_steps(task, seqio.preprocessors.append_eos, split)
+    return harness.timed(lambda: loading.batches(task, {"targets": 512}, converter, way))
+
+
 def token_budget(way: str):
     task, lengths, converter = loading.setup("gcide")
     import tensorflow as tf
@@ -127,6 +143,7 @@ def run() -> None:
     assert abs(ours.result / theirs.result - 1) < 0.002, (ours.result, theirs.result)
     harness.compare("span corruption", ours, "tf.data", theirs, same=False)
     for label, *call in (
+        ("books, split at 512", split_books),
         ("token budget", token_budget),
         ("uncached", uncached),
         ("uncached, a plain seqio task", own_step, "none"),

@@ -1,11 +1,13 @@
-"""Imports the library quietly and quickly. For a corpus of some megabytes, the import is most of the run."""
+"""Readies the tool's own process. For a corpus of some megabytes, the import is most of the run."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import importlib.util
 import logging
 import os
+import platform
 import sys
 import types
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ from typing import Any
 
 # TensorFlow and seqio import these at once, and caching seldom uses them. Keras alone takes a second.
 _DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove")
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
+_MALLOC_OPTIONS = {-1: 256 << 20, -2: 16 << 20, -3: 32 << 20}
 
 
 def hiding_file() -> str | None:
@@ -24,9 +28,22 @@ def hiding_file() -> str | None:
 
 def import_library() -> None:
     """Imports `tasks`. In a process that has TensorFlow already, it changes nothing else."""
-    if "tensorflow" in sys.modules:
-        importlib.import_module("tasks")
-        return
+    if "tensorflow" not in sys.modules:
+        _keep_freed_memory()
+        import_quickly()
+    importlib.import_module("tasks")
+
+
+def _keep_freed_memory() -> None:
+    """By default each chunk's buffers go back to the system, and faulting them in again takes a fifth of a build."""
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # Arrow's allocator.
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def import_quickly() -> None:
+    """Imports `tasks` for the first time."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # These two log before TensorFlow reads its log level. Caching needs no GPU, and must not take a trainer's.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -9,11 +9,12 @@ byte. A column's type says what the feature is:
     large_list<large_list<T>>              a ragged tensor
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tasks.errors import TaskcacheError
 
@@ -73,6 +74,12 @@ def from_rows(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
     return pa.LargeListArray.from_arrays(offsets, values)
 
 
+def from_arrays(arrays: Sequence[np.ndarray]) -> pa.Array:
+    """A column of int32 tokens, from contiguous arrays of one type. Joining bytes is quicker than `np.concatenate`."""
+    values = np.frombuffer(b"".join(arrays), arrays[0].dtype if arrays else np.int32)  # type: ignore[arg-type]
+    return from_rows(values.astype(np.int32, copy=False), offsets_of(list(map(len, arrays))))
+
+
 def text_bytes(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The bytes and offsets of a column of strings, without a copy."""
     if not len(column):
@@ -86,6 +93,45 @@ def from_text_bytes(data: np.ndarray | pa.Buffer | bytes, offsets: np.ndarray) -
     """A column of strings, without a copy."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
     return pa.Array.from_buffers(TEXT, len(offsets) - 1, buffers)
+
+
+def joined(parts: Sequence[bytes | pa.Array]) -> pa.Array:
+    """For each example, its strings one after another. A part is a column, or the same bytes for all."""
+    arguments = [pa.scalar(part, TEXT) if isinstance(part, bytes) else part for part in [*parts, b""]]
+    return pc.binary_join_element_wise(*arguments)
+
+
+def grouped(column: pa.Array, bounds: np.ndarray) -> pa.Array:
+    """Joins the strings between each pair of bounds, without a copy."""
+    if not len(column):
+        return from_text_bytes(b"", np.zeros_like(bounds))
+    _, offsets, data = column.buffers()
+    return from_text_bytes(data, np.frombuffer(offsets, np.int64)[bounds + column.offset])
+
+
+def appended(column: pa.Array, value: int) -> pa.Array:
+    """A column of tokens with one more in each row."""
+    return _as_strings(column, lambda strings, dtype: joined([strings, dtype.type(value).tobytes()]))
+
+
+def take(chunk: Chunk, indexes: np.ndarray) -> Chunk:
+    """`chunk.take`, several times faster on tokens."""
+    if len(indexes) < 16:
+        return chunk.take(indexes)
+    columns = [
+        _as_strings(column, lambda strings, _: strings.take(indexes))
+        if is_tokens(column.type)
+        else column.take(indexes)
+        for column in chunk.columns
+    ]
+    return pa.record_batch(columns, schema=chunk.schema)
+
+
+def _as_strings(column: pa.Array, edit: Callable[[pa.Array, np.dtype], pa.Array]) -> pa.Array:
+    """Edits the bytes of a column of tokens. Arrow copies a string whole, and a list value by value."""
+    values, offsets = rows(column)
+    data, offsets = text_bytes(edit(from_text_bytes(values, offsets * values.itemsize), values.dtype))
+    return from_rows(data.view(values.dtype), offsets // values.itemsize)
 
 
 def count_per_row(mask: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -177,7 +177,7 @@ class Mixture(Definition, seqio.Mixture):
         )
         mix = Mix(self.name, Planner(request).plan(self), request, self.stop_on_empty)
         vocabularies.warn_if_zero_is_a_token(mix.features)
-        return mix.dataset(None if seed is None else int(seed), self.sample_fn).prefetch(tf.data.AUTOTUNE)
+        return mix.dataset(None if seed is None else int(seed), self.sample_fn)
 
 
 class Phases(Mixture):

@@ -123,8 +123,9 @@ class Task(Definition, seqio.Task):
             try_in_mem_cache,
         )
         vocabularies.warn_if_zero_is_a_token(self.output_features)
-        dataset = Pipeline(self, request, from_task=True).dataset(None if seed is None else int(seed))
-        return dataset.prefetch(tf.data.AUTOTUNE)
+        pipeline = Pipeline(self, request, from_task=True)
+        dataset = pipeline.dataset(None if seed is None else int(seed))
+        return dataset if pipeline.schema else dataset.prefetch(tf.data.AUTOTUNE)
 
 
 class _Stats(dict[str, int]):

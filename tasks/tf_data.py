@@ -14,6 +14,7 @@ import tensorflow as tf
 from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
+from tasks.tf_private import map_inline
 
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
@@ -147,7 +148,8 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
 
     seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
     steps = seeds.scan((tf.constant(-1, tf.int64), "null"), plain(advance)).take_while(plain(lambda more, *_: more))
-    dataset = _examples(steps.prefetch(1), schema, skip=1)
+    # Whole chunks are read ahead. The empty buffer keeps tf.data from adding one that hands over each example.
+    dataset = _examples(steps.prefetch(1), schema, skip=1).prefetch(0)
     # TensorFlow keeps `step` for the life of the process; it must not keep open files with it.
     weakref.finalize(dataset, live.clear)
     return dataset
@@ -231,7 +233,7 @@ def _batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
     if varying:
         dataset = dataset.map(plain(wrap), num_parallel_calls=CALLS_IN_FLIGHT)
-    return dataset.batch(_EXAMPLES_PER_BATCH).map(plain(parts))
+    return map_inline(dataset.batch(_EXAMPLES_PER_BATCH), parts)
 
 
 def _column(parts: Sequence[np.ndarray]) -> pa.Array:
@@ -298,7 +300,7 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
             return example
 
         examples = tf.data.Dataset.from_tensor_slices(sliced)
-        return examples.map(plain(cut), num_parallel_calls=CALLS_IN_FLIGHT) if whole else examples
+        return map_inline(examples, cut) if whole else examples
 
     return chunk_arrays.flat_map(plain(unbatch))
 
@@ -308,31 +310,3 @@ def on_own_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.threading.private_threadpool_size = 0  # As many as there are cores.
     return dataset.with_options(options)
-
-
-def from_batches(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:
-    """A dataset of the lists of examples that `read()` yields, stacked as `Dataset.ragged_batch` would."""
-
-    def batched(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> tf.TypeSpec:
-        if isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined():
-            return tf.TensorSpec([None, *spec.shape], spec.dtype)
-        return tf.RaggedTensorSpec([None] * (spec.shape.rank + 1), spec.dtype, spec.shape.rank)
-
-    def stack(spec: tf.TypeSpec, *values: Any) -> Any:
-        if isinstance(spec, tf.TensorSpec):
-            return np.stack(values)
-        if spec.ragged_rank == 1:
-            return tf.RaggedTensor.from_row_lengths(np.concatenate(values), list(map(len, values)), validate=False)
-        rows = [v if isinstance(v, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(v) for v in values]
-        flat = tf.ragged.stack(rows)
-        inner = flat.flat_values
-        return (
-            flat.with_flat_values(tf.RaggedTensor.from_tensor(inner, ragged_rank=inner.shape.rank - 1))
-            if inner.shape.rank > 1
-            else flat
-        )
-
-    signature = tf.nest.map_structure(batched, element_spec)
-    return tf.data.Dataset.from_generator(
-        lambda: (tf.nest.map_structure(stack, signature, *batch) for batch in read()), output_signature=signature
-    )

@@ -21,6 +21,7 @@ LINES = [*helpers.prose(50), "日本語のテキスト", "Wow!! مرحبا", "a 
 
 
 @functools.cache
+@functools.cache
 def tokenizer_file(name):
     try:
         return huggingface_hub.hf_hub_download(name, "tokenizer.json")
@@ -95,3 +96,12 @@ def test_characters_summed_from_pieces_are_those_of_decoding(sentence_model, fal
         ids = [words.encode(row) if isinstance(row, str) else row for row in rows]
         expected = sum(len(words.decode_tf(np.array(row, np.int32)).numpy().decode()) for row in ids)
         assert characters.in_ids(words, pa.array(ids, pa.large_list(pa.int32()))) == expected
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2", "FacebookAI/xlm-roberta-base"])
+@given(st.lists(st.text(max_size=12) | st.lists(st.integers(-8, 8) | st.integers(0, 300), max_size=6), max_size=8))
+def test_characters_of_hugging_face_ids_are_those_of_decoding(name, rows):
+    words = tasks.vocabulary(tokenizer_file(name), extra_ids=102 if "t5" in name else 2)
+    ids = [words.encode(row) if isinstance(row, str) else [i % words.vocab_size for i in row] for row in rows]
+    expected = sum(len(words.decode(row)) for row in ids)
+    assert characters.in_ids(words, pa.array(ids, pa.large_list(pa.int32()))) == expected

@@ -14,7 +14,7 @@ from cache_tool.building.jobs import Job, Part
 from cache_tool.engines import cores, worker
 from cache_tool.setup import Setup
 from tasks.errors import PassingError
-from tasks.vocabularies import hugging_face
+from tasks.vocabularies.threads import only_the_callers
 
 # Unless --workers asks for them, processes start only when the work has lasted this long.
 _PATIENCE_SECONDS = 1.0
@@ -33,7 +33,10 @@ class LocalEngine:
         """Returns when all jobs are done. After an error or Ctrl-C, it first lets running parts end."""
         in_processes = any(job.needs_process for job in jobs) and len(jobs) > 1
         workers = self._asked or cores.default_workers(cores.PROCESS_BYTES if in_processes else cores.THREAD_BYTES)
-        with progress.bar(label, done_bytes + sum(job.size for job in jobs)) as bar, hugging_face.on_callers_threads():
+        with (
+            progress.bar(label, done_bytes + sum(job.size for job in jobs)) as bar,
+            only_the_callers(),
+        ):
             bar.n = bar.last_print_n = bar.initial = done_bytes
             queue = _Queue(jobs, bar.update)
             loops: list[Callable[[], None]] = [queue.work] * workers

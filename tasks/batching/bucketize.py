@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tasks import tf_data
+from tasks.batching import datasets
 from tasks.errors import TaskcacheError
 
 
@@ -70,7 +71,7 @@ def max_token_bucketize(
 
     if not isinstance(examples, tf.data.Dataset):
         return batches(examples)
-    return tf_data.from_batches(lambda: batches(tf_data.on_own_threads(examples)), examples.element_spec)
+    return datasets.from_lists(lambda: batches(tf_data.on_own_threads(examples)), examples.element_spec)
 
 
 def _shortest_first(items: Iterator[Any], size: int) -> Iterator[Any]:

@@ -105,17 +105,17 @@ class ModelFeatures:
         ones = np.ones(len(examples), np.int64)
 
         def filled(firsts: np.ndarray, step: int, counts: np.ndarray, places: np.ndarray) -> np.ndarray:
-            out = np.zeros(bounds[-1], np.int32)
+            out = _zeros(bounds[-1])
             kernels.fill_rows(firsts, step, counts, places, out)
             return out
 
-        tokens = np.zeros(bounds[-1], np.int32)
+        tokens = _zeros(bounds[-1])
         for name, part, places in zip(names, parts, (starts, starts + parts[0]), strict=False):
             values, offsets = chunks.rows(group.column(name))
             kernels.copy_rows(values, offsets[examples], part, places, tokens)
         arrays = {"encoder_input_tokens" if side == "encoder" else "decoder_target_tokens": tokens}
         if side == "decoder":
-            shifted = np.empty_like(tokens)
+            shifted = _zeros(bounds[-1])
             shifted[1:] = tokens[:-1]
             row_starts = chunks.offsets_of(np.repeat(widths, arrangement.heights))[:-1]
             # In a packed row, BOS also follows the last example.
@@ -130,3 +130,9 @@ class ModelFeatures:
             arrays[f"{side}_segment_ids"] = filled(rank + 1, 0, lengths, starts)
             arrays[f"{side}_positions"] = filled(ones - 1, 1, lengths, starts)
         return bounds, arrays
+
+
+def _zeros(count: int) -> np.ndarray:
+    """Aligned to 64 bytes, so that TensorFlow takes a batch without a copy."""
+    spare = np.zeros(count + 16, np.int32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:count]

@@ -62,7 +62,7 @@ class PaddedFeatures:
     def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
         """Each batch is padded when it is asked for, since its shape depends on its examples."""
         shown = group.select([name for name in group.schema.names if name.isprintable()])
-        ordered = shown.take(pa.array(arrangement.examples))
+        ordered = chunks.take(shown, arrangement.examples)
         # A converter's rows have one shape, which a batch of only empty rows must have too.
         lists = (
             {}

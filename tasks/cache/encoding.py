@@ -10,7 +10,6 @@ import functools
 import google_crc32c
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tasks import chunks
 from tasks.cache import features
@@ -37,19 +36,19 @@ def records(chunk: Chunk) -> pa.Array:
             bounds = offsets[bounds]
         fixed = [size for size in chunks.shape_of(column.type)[0] if size is not None]
         entries += _entry(name, values, bounds * int(np.prod(fixed)))
-    return _framed(_joined(_field(_FIRST, entries)))
+    return _framed(chunks.joined(_field(_FIRST, entries)))
 
 
 def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
     """One entry of the map `Features.feature`; `bounds` gives each example's part of `values`."""
     if values.type == chunks.TEXT:
-        feature = _field(_BYTES_LIST, [_grouped(_joined(_field(_FIRST, [values])), bounds)])
+        feature = _field(_BYTES_LIST, [chunks.grouped(chunks.joined(_field(_FIRST, [values])), bounds)])
     elif pa.types.is_floating(values.type):
         floats = values.to_numpy().astype("<f4", copy=False)
         feature = _field(_FLOAT_LIST, _field(_FIRST, [chunks.from_text_bytes(floats, bounds * 4)]))
     else:
         varints = _varints(values.to_numpy(zero_copy_only=False))
-        feature = _field(_INT64_LIST, _field(_FIRST, [_grouped(varints, bounds)]))
+        feature = _field(_INT64_LIST, _field(_FIRST, [chunks.grouped(varints, bounds)]))
     name = key.encode()
     return _field(_FIRST, [_FIRST + _varints(np.array([len(name)]))[0].as_py() + name, *_field(_SECOND, feature)])
 
@@ -57,19 +56,6 @@ def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
 def _field(tag: bytes, parts: _Parts) -> _Parts:
     sizes = sum(len(part) if isinstance(part, bytes) else np.diff(chunks.text_bytes(part)[1]) for part in parts)
     return [tag, _varints(np.asarray(sizes)), *parts]
-
-
-def _joined(parts: _Parts) -> pa.Array:
-    arguments = [pa.scalar(part, chunks.TEXT) if isinstance(part, bytes) else part for part in [*parts, b""]]
-    return pc.binary_join_element_wise(*arguments)
-
-
-def _grouped(column: pa.Array, bounds: np.ndarray) -> pa.Array:
-    """Joins the strings between each pair of bounds, without a copy."""
-    if not len(column):
-        return chunks.from_text_bytes(b"", np.zeros_like(bounds))
-    _, offsets, data = column.buffers()
-    return chunks.from_text_bytes(data, np.frombuffer(offsets, np.int64)[bounds + column.offset])
 
 
 def _varints(values: np.ndarray) -> pa.Array:
@@ -113,8 +99,8 @@ def _framed(messages: pa.Array) -> pa.Array:
     """A TFRecord is the length, its checksum, the data, and the data's checksum."""
     lengths, which = np.unique(np.diff(chunks.text_bytes(messages)[1]), return_inverse=True)
     lengths = _fixed_width(lengths.astype("<u8"))
-    headers = _joined([lengths, _checksums(lengths)])
-    return _joined([headers.take(which), messages, _checksums(messages)])
+    headers = chunks.joined([lengths, _checksums(lengths)])
+    return chunks.joined([headers.take(which), messages, _checksums(messages)])
 
 
 def _checksums(column: pa.Array) -> pa.Array:

@@ -18,6 +18,7 @@ from tasks.mixing.schedule import Schedule
 from tasks.preprocessors import tokens
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.reading.streams import no_examples
+from tasks.tf_private import map_inline
 
 # With `Request.count_trimmed`, chunks have this column: each example's task, as an index into the plan's.
 TASK = "\0task"
@@ -66,9 +67,8 @@ class Mix:
         datasets = [self._task_dataset(pipeline, seed) for pipeline in self.pipelines]
         spec = self._common_spec([dataset.element_spec for dataset in datasets])
         if sample_fn is not None:
-            return sample_fn(
-                datasets, self.rates[0].tolist(), 42 if seed is None and not self.request.shuffle else seed
-            )
+            seed = 42 if seed is None and not self.request.shuffle else seed  # As in seqio.
+            return sample_fn(datasets, self.rates[0].tolist(), seed).prefetch(tf.data.AUTOTUNE)
         if self.request.num_epochs is not None and not self.stop_on_empty:
             # tf.data would go on drawing the tasks that have ended, which takes long if the rest have tiny rates.
             try:
@@ -77,8 +77,9 @@ class Mix:
                 pass
         schema = pa.schema({TASK: pa.int64()})
         draws = tf_data.from_stream(lambda seed, state: _Draws(self.schedule(seed, state)), schema, seed)
-        choices = draws.map(tf_data.plain(lambda draw: draw[TASK]))
-        return tf.data.Dataset.choose_from_datasets(datasets, choices, stop_on_empty_dataset=self.stop_on_empty)
+        choices = map_inline(draws, lambda draw: draw[TASK])
+        mixed = tf.data.Dataset.choose_from_datasets(datasets, choices, stop_on_empty_dataset=self.stop_on_empty)
+        return mixed.prefetch(tf.data.AUTOTUNE)
 
     def _task_dataset(self, pipeline: Pipeline, seed: int | None) -> tf.data.Dataset:
         conform = functools.partial(
@@ -132,7 +133,7 @@ class MixedStream:
             order = np.argsort(place)[: np.count_nonzero(place < end)]
             if len(order):
                 chunk = chunks.concat(parts)
-                return chunk.slice(0, len(order)) if len(tasks) == 1 else chunk.take(order)
+                return chunk.slice(0, len(order)) if len(tasks) == 1 else chunks.take(chunk, order)
         return None
 
     def state(self) -> dict[str, Any]:

@@ -208,5 +208,4 @@ def _with_eos(name: str, column: pa.Array, feature: seqio.Feature) -> pa.Array:
     eos_id = feature.vocabulary.eos_id
     if eos_id is None or eos_id < 0:
         raise TaskcacheError(f"The vocabulary of '{name}' has no EOS. Give the feature add_eos=False.")
-    values, offsets = chunks.rows(column)
-    return chunks.from_rows(np.insert(values, offsets[1:], eos_id), offsets + np.arange(len(offsets)))
+    return chunks.appended(column, eos_id)

@@ -13,8 +13,8 @@ from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
 from tasks.reading.windows import Windows, shuffled
 
-# A foreign step is traced anew for each chunk, so tiny epochs go through it together.
-_FOREIGN_ROWS = 2048
+# Tiny epochs go through the steps together, up to this many examples or bytes. A foreign step is traced for each call.
+_FOREIGN_JOIN, _KNOWN_JOIN = (2048, 1 << 20), (32, 32 << 10)
 
 
 def no_examples(task: str) -> TaskcacheError:
@@ -55,19 +55,11 @@ class WindowStream:
         return [*self._place[:2], self._taken, *self._place[2:]]
 
     def _run(self, epoch: int, window: int, carried: dict[str, Any]) -> Iterator[tuple[list[Any], Chunk]]:
-        foreign = not all(map(step_kinds.chunk_function, self._steps.steps))
-        inputs = self._inputs(epoch, window)
+        limits = _KNOWN_JOIN if all(map(step_kinds.chunk_function, self._steps.steps)) else _FOREIGN_JOIN
+        inputs = _joined(self._inputs(epoch, window), *limits)
         fruitful_epoch, fruitless_rows = epoch, 0
-        for epoch, window, chunk in inputs:
+        for epoch, window, last_epoch, chunk in inputs:
             place = [epoch, window, *([dict(carried)] if carried else [])]
-            parts, last_epoch = [chunk], epoch
-            while foreign and sum(part.num_rows for part in parts) < _FOREIGN_ROWS:
-                more = next(inputs, None) if sum(part.nbytes for part in parts) < 1 << 20 else None
-                if more is None:
-                    break
-                last_epoch = more[0]
-                parts.append(more[2])
-            chunk = chunks.concat(parts)
             result = self._steps.on_chunk(chunk, randomness.seed_of(self._seed, epoch, window), carried)
             if result.num_rows != chunk.num_rows and last_epoch == epoch:
                 # Spread the pieces of one document.
@@ -95,6 +87,28 @@ class WindowStream:
                 yield epoch, window, chunk
             if self._epochs is None and empty_epochs > self._windows.host.count:
                 raise no_examples(self._name)
+
+
+def _joined(
+    windows: Iterator[tuple[int, int, Chunk]], most_rows: int, most_bytes: int
+) -> Iterator[tuple[int, int, int, Chunk]]:
+    """Small windows together, with the first one's epoch and number, and the last one's epoch."""
+    parts: list[Chunk] = []
+    first, last_epoch, rows, size = (0, 0), 0, 0, 0
+    for epoch, window, chunk in windows:
+        # The end of a longer epoch stays apart from the next.
+        if parts and epoch != last_epoch and first[1]:
+            yield *first, last_epoch, chunks.concat(parts)
+            parts = []
+        if not parts:
+            first, rows, size = (epoch, window), 0, 0
+        parts.append(chunk)
+        last_epoch, rows, size = epoch, rows + chunk.num_rows, size + chunk.nbytes
+        if rows >= most_rows or size >= most_bytes:
+            yield *first, last_epoch, chunks.concat(parts)
+            parts = []
+    if parts:
+        yield *first, last_epoch, chunks.concat(parts)
 
 
 class DatasetStream:

@@ -173,7 +173,9 @@ def unindexed_windows(cache: Cache, split: str, host: Host, without: Sequence[st
 
 def shuffled(chunk: Chunk, seed: int | None, *labels: randomness.Label) -> Chunk:
     """The chunk's examples in a random order; as they are if `seed` is None."""
-    return chunk if seed is None else chunk.take(randomness.permutation(chunk.num_rows, seed, *labels))
+    if seed is None or chunk.num_rows < 2:
+        return chunk
+    return chunks.take(chunk, randomness.permutation(chunk.num_rows, seed, *labels))
 
 
 def _interleaved(readers: Iterator[Iterator[Chunk]], width: int) -> Iterator[Chunk]:

@@ -2,14 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks
+from tasks import chunks, seqio_private
 from tasks.vocabularies.byte import Bytes
 from tasks.vocabularies.named import NamedVocabulary
+
+# seqio makes a new one for each call of `encode_tf`.
+_TF_TOKENIZERS: dict[tuple[bytes, bool], Any] = {}
 
 
 def batch_encoder(vocabulary: seqio.Vocabulary) -> Callable[[pa.Array], pa.Array] | None:
@@ -29,5 +33,8 @@ def batch_encoder(vocabulary: seqio.Vocabulary) -> Callable[[pa.Array], pa.Array
 def _encode_with_tensorflow_text(vocabulary: seqio.Vocabulary, texts: pa.Array) -> pa.Array:
     if not len(texts):
         return pa.array([], pa.large_list(pa.int32()))
-    ids = vocabulary.encode_tf(tf.constant(texts.to_numpy(zero_copy_only=False), tf.string))
+    key = vocabulary.sp_model, seqio_private.uses_fast_tokenizer(vocabulary)
+    if key not in _TF_TOKENIZERS:
+        _TF_TOKENIZERS[key] = vocabulary.tf_tokenizer
+    ids = _TF_TOKENIZERS[key].tokenize(tf.constant(texts.to_numpy(zero_copy_only=False), tf.string))
     return chunks.from_rows(ids.values.numpy(), ids.row_splits.numpy().astype("int64"))

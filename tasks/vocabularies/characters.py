@@ -18,6 +18,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from tasks import chunks, seqio_private
 from tasks.vocabularies.byte import FIRST_BYTE_ID
+from tasks.vocabularies.hugging_face import HuggingFace, Model
 
 _Decode = Callable[[np.ndarray], int]
 
@@ -39,6 +40,12 @@ def in_ids(vocabulary: seqio.Vocabulary, column: pa.Array) -> int | None:
     def decode(row: np.ndarray) -> int:
         return len(vocabulary.decode(row.tolist()))
 
+    if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "ByteLevel":
+        table = _token_bytes(vocabulary.model)
+        texts = chunks.grouped(table.take(np.minimum(ids, len(table) - 1)), offsets)
+        odd = _not_utf8(texts) | (chunks.count_per_row(ids == vocabulary.eos_id, offsets) > 0)
+        decoded = sum(decode(ids[offsets[row] : offsets[row + 1]]) for row in np.flatnonzero(odd))
+        return decoded + in_texts(texts.filter(~odd) if odd.any() else texts)
     pieces = _pieces_of(vocabulary)
     if pieces is None:
         return sum(decode(ids[start:stop]) for start, stop in zip(offsets[:-1], offsets[1:], strict=True))
@@ -59,7 +66,30 @@ def _pieces_of(vocabulary: seqio.Vocabulary) -> _Pieces | None:
         return _byte_pieces()
     if seqio_private.decodes_like(vocabulary, seqio.SentencePieceVocabulary):
         return _sentence_pieces(vocabulary.sp_model)
+    if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "Metaspace":
+        return _metaspace_pieces(vocabulary.model)
     return None
+
+
+@functools.cache
+def _token_bytes(model: Model) -> pa.Array:
+    """Each id's bytes. An added token and the id past the last get broken UTF-8, so that their rows are decoded."""
+    # A byte-level tokenizer spells a printable byte as itself, and the n-th of the others as U+0100 + n.
+    unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+    letters = {chr(byte): byte for byte in range(256) if byte not in unprintable}
+    letters |= {chr(256 + place): byte for place, byte in enumerate(unprintable)}
+    tokens = (None if i in model.added_ids else model.tokenizer.id_to_token(i) for i in range(model.size))
+    spelled = [bytes(letters.get(letter, 0xFF) for letter in token or " ") for token in tokens]
+    return pa.array([*spelled, b"\xff"], chunks.TEXT)
+
+
+@functools.cache
+def _metaspace_pieces(model: Model) -> _Pieces:
+    unknown = model.special_ids["unk"]
+    rows = [*([i] for i in range(model.size)), [] if unknown is None else [unknown]]
+    opening = _lengths(map(model.tokenizer.decode, rows))
+    word = int(opening.argmax())
+    return _Pieces(_lengths(model.tokenizer.decode([word, *row]) for row in rows) - opening[word], opening, None)
 
 
 def _starts_character(byte: np.ndarray) -> np.ndarray:

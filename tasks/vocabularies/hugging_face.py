@@ -1,14 +1,12 @@
 """A Hugging Face `tokenizer.json`, from a file, a folder or the Hub."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import os
 import pathlib
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +27,17 @@ _USUAL_TOKENS = {
 _LOAD_LOCK = threading.Lock()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Model:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A loaded tokenizer.json."""
+
     content: bytes
     tokenizer: Any
     size: int
     sentinels: int
     special_ids: dict[str, int | None]
+    decoder: str | None
+    added_ids: frozenset[int]
 
 
 class HuggingFace(NamedVocabulary, seqio.Vocabulary):
@@ -47,7 +49,7 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
         self.asked_extra_ids = extra_ids
 
     @functools.cached_property
-    def _model(self) -> _Model:
+    def model(self) -> Model:
         with _LOAD_LOCK:
             path = os.path.join(self.name, "tokenizer.json") if os.path.isdir(self.name) else self.name
             if os.path.isfile(path):
@@ -57,60 +59,58 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
             return _load_from_hub(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_model"}
+        return {name: value for name, value in vars(self).items() if name != "model"}
 
     @property
     def content_hash(self) -> str:
-        return f"{hash_of(self._model.content)} {self.eos_id}"
+        return f"{hash_of(self.model.content)} {self.eos_id}"
 
     @property
     def eos_id(self) -> int | None:
         if self.eos is None:
-            return self._model.special_ids["eos"]
-        eos_id = self._model.tokenizer.token_to_id(self.eos)
+            return self.model.special_ids["eos"]
+        eos_id = self.model.tokenizer.token_to_id(self.eos)
         if eos_id is None:
             raise TaskcacheError(f"The vocabulary '{self.name}' has no token {self.eos!r} to use as EOS.")
         return eos_id
 
     @property
     def bos_id(self) -> int | None:
-        return self._model.special_ids["bos"]
+        return self.model.special_ids["bos"]
 
     @property
     def unk_id(self) -> int | None:
-        return self._model.special_ids["unk"]
+        return self.model.special_ids["unk"]
 
     @property
     def pad_id(self) -> int | None:
         """The tokenizer's own, which may be None or other than 0."""
-        return self._model.special_ids["pad"]
+        return self.model.special_ids["pad"]
 
     @property
     def extra_ids(self) -> int:
         """T5's tokenizers end in sentinels already; those count."""
-        return max(self.asked_extra_ids, self._model.sentinels)
+        return max(self.asked_extra_ids, self.model.sentinels)
 
     @property
     def vocab_size(self) -> int:
-        return self._model.size - self._model.sentinels + self.extra_ids
+        return self.model.size - self.model.sentinels + self.extra_ids
 
     @property
     def _base_vocab_size(self) -> int:
-        return self._model.size
+        return self.model.size
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each id's token as the tokenizer spells it."""
-        return [self._model.tokenizer.id_to_token(int(i)) or f"<extra_id_{self.vocab_size - 1 - i}>" for i in ids]
+        return [self.model.tokenizer.id_to_token(int(i)) or f"<extra_id_{self.vocab_size - 1 - i}>" for i in ids]
 
     def encode_batch(self, texts: pa.Array) -> pa.Array:
         try:
             strings = texts.cast(pa.large_string()).to_pylist()
         except pa.ArrowInvalid:
             raise TaskcacheError(f"The vocabulary '{self.name}' was given text that is not valid UTF-8.") from None
-        encodings = self._model.tokenizer.encode_batch(strings, add_special_tokens=False, padding=None, truncation=None)
-        ids = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        values = np.concatenate(ids, dtype=np.int32) if ids else np.zeros(0, np.int32)
-        return chunks.from_rows(values, chunks.offsets_of(list(map(len, ids))))
+        encodings = self.model.tokenizer.encode_batch(strings, add_special_tokens=False, padding=None, truncation=None)
+        return chunks.from_arrays([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
     def _encode(self, s: str | bytes) -> list[int]:
         return self.encode_batch(pa.array([s], chunks.TEXT))[0].as_py()
@@ -119,8 +119,8 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
         return encode_in_graph(self, s)
 
     def _decode(self, ids: Sequence[int]) -> str:
-        size = self._model.size
-        return self._model.tokenizer.decode([int(i) for i in ids if i < size])
+        size = self.model.size
+        return self.model.tokenizer.decode([int(i) for i in ids if i < size])
 
     def decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
         """Decodes along the last axis, through the first EOS."""
@@ -131,31 +131,17 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
             rows = array.reshape(int(np.prod(array.shape[:-1])), array.shape[-1])
             return np.array([self.decode(row).encode() for row in rows.tolist()], object).reshape(array.shape[:-1])
 
-        ids = ids.to_tensor(self._model.size) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
+        ids = ids.to_tensor(self.model.size) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
         return tf.ensure_shape(tf.numpy_function(decode, [ids], tf.string, stateful=False), ids.shape[:-1])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, HuggingFace) or (self.eos_id, self.vocab_size) != (other.eos_id, other.vocab_size):
             return False
-        ours, theirs = self._model, other._model
+        ours, theirs = self.model, other.model
         return ours.content == theirs.content or _spelled_out(ours.content) == _spelled_out(theirs.content)
 
     def __repr__(self) -> str:
         return f"vocabulary({self.name!r}, extra_ids={self.asked_extra_ids})"
-
-
-@contextlib.contextmanager
-def on_callers_threads() -> Iterator[None]:
-    """For a caller that keeps every core busy itself: the library's own threads would double the cost."""
-    library = sys.modules.get("tokenizers")
-    before = library and library.get_max_threads()
-    if library:
-        library.set_max_threads(1)
-    try:
-        yield
-    finally:
-        if library:
-            library.set_max_threads(before)
 
 
 @functools.cache
@@ -167,7 +153,7 @@ def _spelled_out(content: bytes) -> str:
 
 
 @functools.cache
-def _load_from_hub(name: str) -> _Model:
+def _load_from_hub(name: str) -> Model:
     import huggingface_hub  # Slow to import, and few need it.
 
     def fetch(file: str) -> str:
@@ -196,11 +182,11 @@ def _load_from_hub(name: str) -> _Model:
 
 
 @functools.cache
-def _load_file(path: str, changed: int) -> _Model:
+def _load_file(path: str, changed: int) -> Model:
     return _load(path, os.path.join(os.path.dirname(path), "tokenizer_config.json"))
 
 
-def _load(path: str, config_path: str) -> _Model:
+def _load(path: str, config_path: str) -> Model:
     import tokenizers
 
     content = pathlib.Path(path).read_bytes()
@@ -226,6 +212,6 @@ def _load(path: str, config_path: str) -> _Model:
     sentinels = 0
     while tokenizer.token_to_id(f"<extra_id_{sentinels}>") == size - 1 - sentinels:
         sentinels += 1
-    return _Model(
-        content, tokenizer, size, sentinels, {"unk": unknown, **{kind: special_id(kind) for kind in _USUAL_TOKENS}}
-    )
+    special_ids = {"unk": unknown, **{kind: special_id(kind) for kind in _USUAL_TOKENS}}
+    decoder = (description.get("decoder") or {}).get("type")
+    return Model(content, tokenizer, size, sentinels, special_ids, decoder, frozenset(t["id"] for t in added))

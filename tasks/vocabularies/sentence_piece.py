@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import seqio
 import tensorflow as tf
@@ -10,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from tasks import chunks
 from tasks.errors import TaskcacheError
+from tasks.vocabularies import threads
 from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
 
 
@@ -42,10 +42,8 @@ class SentencePiece(NamedVocabulary, seqio.SentencePieceVocabulary):
         return hash_of(self.sp_model)
 
     def encode_batch(self, texts: pa.Array) -> pa.Array:
-        # One thread: callers run chunks side by side.
-        ids = self.tokenizer.encode(texts.to_pylist(), num_threads=1, return_type="numpy")
-        values = np.concatenate(ids) if len(ids) else np.zeros(0, np.int32)
-        return chunks.from_rows(values, chunks.offsets_of(list(map(len, ids))))
+        count = threads.for_text(texts.nbytes)
+        return chunks.from_arrays(self.tokenizer.encode(texts.to_pylist(), num_threads=count, return_type="numpy"))
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         return encode_in_graph(self, s)

@@ -1,0 +1,59 @@
+"""Hands batches that were made in Python to tf.data."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+Batch = dict[str, np.ndarray]
+
+# Each call from tf.data into Python takes about a millisecond, so it fetches this much.
+_BYTES_PER_CALL = 1 << 20
+_BATCHES_PER_CALL = 256
+
+
+def from_arrays(
+    read: Callable[[], Iterable[Batch]], signature: Mapping[str, tf.TensorSpec], batch_bytes: int
+) -> tf.data.Dataset:
+    """A dataset of the batches that `read()` yields, each of about `batch_bytes`."""
+    count = min(_BYTES_PER_CALL // max(1, batch_bytes), _BATCHES_PER_CALL)
+    if count < 8:  # Stacking these would cost more than it saves.
+        return tf.data.Dataset.from_generator(read, output_signature=signature).prefetch(4)
+
+    def stacks() -> Iterator[Batch]:
+        for _, alike in itertools.groupby(read(), lambda batch: [array.shape for array in batch.values()]):
+            while some := list(itertools.islice(alike, count)):
+                yield {name: np.stack([batch[name] for batch in some]) for name in signature}
+
+    stacked = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in signature.items()}
+    return tf.data.Dataset.from_generator(stacks, output_signature=stacked).prefetch(1).unbatch().prefetch(0)
+
+
+def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:
+    """A dataset of the lists of examples that `read()` yields, stacked as `Dataset.ragged_batch` would."""
+
+    def batched(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> tf.TypeSpec:
+        if isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined():
+            return tf.TensorSpec([None, *spec.shape], spec.dtype)
+        return tf.RaggedTensorSpec([None] * (spec.shape.rank + 1), spec.dtype, spec.shape.rank)
+
+    def stack(spec: tf.TypeSpec, *values: Any) -> Any:
+        if isinstance(spec, tf.TensorSpec):
+            return np.stack(values)
+        if spec.ragged_rank == 1:
+            return tf.RaggedTensor.from_row_lengths(np.concatenate(values), list(map(len, values)), validate=False)
+        rows = [v if isinstance(v, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(v) for v in values]
+        flat = tf.ragged.stack(rows)
+        inner = flat.flat_values
+        return (
+            flat.with_flat_values(tf.RaggedTensor.from_tensor(inner, ragged_rank=inner.shape.rank - 1))
+            if inner.shape.rank > 1
+            else flat
+        )
+
+    signature = tf.nest.map_structure(batched, element_spec)
+    return tf.data.Dataset.from_generator(
+        lambda: (tf.nest.map_structure(stack, signature, *batch) for batch in read()), output_signature=signature
+    )
