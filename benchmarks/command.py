@@ -26,7 +26,7 @@ def build(tool: str, *flags: str) -> harness.Timing:
 
 
 def ours(*flags: str) -> harness.Timing:
-    return harness.best(functools.partial(build, "cache_tool", *flags), 3)
+    return harness.best(functools.partial(build, "cache_tool", *flags), 2)
 
 
 def run() -> None:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import pathlib
 
 from benchmarks import harness, loading
 from benchmarks.inputs import T5
@@ -109,6 +110,29 @@ def own_step(kind: str, way: str):
     return harness.timed(lambda: loading.batches(task, lengths, converter, way, use_cached=kind in steps))
 
 
+def generator(way: str):
+    loading.setup("gcide")
+    import seqio
+    import tensorflow as tf
+
+    import tasks
+
+    @tasks.provider(input_types={"targets": tasks.input_types.integer_value_sequence(256)})
+    def first_bytes(settings, path):
+        return ({"targets": list(line[:40])} for line in pathlib.Path(path).read_bytes().splitlines())
+
+    def in_tf_data(split, shuffle_files, seed=None):
+        spec = {"targets": tf.TensorSpec([None], tf.int32)}
+        return tf.data.Dataset.from_generator(lambda: first_bytes(None, path), output_signature=spec)
+
+    path, features = "corpus/gcide_one/train.txt", {"targets": seqio.Feature(seqio.PassThroughVocabulary(256), False)}
+    source = seqio.FunctionDataSource(in_tf_data, ["train"]) if way == "seqio" else tasks.Provider(first_bytes, path)
+    task = seqio.Task("t", source, features)
+    return harness.timed(
+        lambda: loading.batches(task, {"targets": 40}, lambda: seqio.LMFeatureConverter(False), way, use_cached=False)
+    )
+
+
 def properties() -> tuple[float, str]:
     """How full rows are, how much of a budget is padding, and what resuming costs."""
     task, lengths, converter = loading.setup("gcide")
@@ -147,6 +171,7 @@ def run() -> None:
         ("token budget", token_budget),
         ("uncached", uncached),
         ("uncached, a plain seqio task", own_step, "none"),
+        ("uncached, a generator", generator),
         ("a map of the user's after the cache", own_step, "map"),
         ("a filter of the user's after the cache", own_step, "filter"),
     ):

@@ -1,4 +1,4 @@
-"""Ten times gcide, imports apart: against bare sentencepiece, and against Hugging Face `datasets`."""
+"""Large builds, imports apart: against the bare tokenizer, and against Hugging Face `datasets`."""
 
 import concurrent.futures
 import glob
@@ -29,54 +29,75 @@ def build(kind: str, pattern: str, vocabulary: str, flags: list[str], times: int
 
 
 def bare_sentencepiece(pattern: str) -> tuple[float, int]:
-    """Its fastest form here: a batch for each thread, as NumPy. The lines are read beforehand."""
     import sentencepiece
 
-    lines = [line for path in glob.glob(pattern) for line in pathlib.Path(path).read_bytes().splitlines()]
-    batches = [lines[start : start + 2048] for start in range(0, len(lines), 2048)]
     model = sentencepiece.SentencePieceProcessor(model_file=inputs.T5)
+    return _on_all_cores(lambda batch: sum(map(len, model.encode(batch, num_threads=1, return_type="numpy"))), pattern)
 
-    def count(batch: list[bytes]) -> int:
-        return sum(map(len, model.encode(batch, num_threads=1, return_type="numpy")))
 
+def bare_tokenizers(pattern: str, vocabulary: str) -> tuple[float, int]:
+    import numpy as np
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
+
+    def count(batch: list[str]) -> int:
+        encodings = tokenizer.encode_batch(batch, add_special_tokens=False)
+        return sum(len(np.from_dlpack(encoding.ids_dlpack)) for encoding in encodings)
+
+    return _on_all_cores(count, pattern)
+
+
+def _on_all_cores(count, pattern: str) -> tuple[float, int]:
+    """A batch for each thread, which is the fastest form here. The lines are read beforehand."""
+    lines = [line for path in glob.glob(pattern) for line in pathlib.Path(path).read_text("utf-8").split("\n")[:-1]]
+    batches = [lines[start : start + 2048] for start in range(0, len(lines), 2048)]
     with concurrent.futures.ThreadPoolExecutor(harness.CORES) as pool:
         return harness.timed(lambda: sum(pool.map(count, batches)), 2, 60)
 
 
-def hugging_face(pattern: str) -> tuple[float, int]:
+def hugging_face(pattern: str, vocabulary: str) -> tuple[float, int]:
+    """Ids go to `datasets` as lists and as arrays, and the faster counts."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     import datasets
+    import numpy as np
     import pyarrow.compute as pc
     import tokenizers
 
-    for folder in ("hf_work", "hf_saved"):
-        shutil.rmtree(folder, ignore_errors=True)
     tokenizers.set_max_threads(1)
-    tokenizer = tokenizers.Tokenizer.from_file(inputs.GPT2).compile()
+    tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
 
-    def encode(batch):
-        return {"ids": [encoding.ids for encoding in tokenizer.encode_batch(batch["text"], add_special_tokens=False)]}
+    def measure(ids_of) -> tuple[float, int]:
+        def encode(batch):
+            return {"input_ids": list(map(ids_of, tokenizer.encode_batch(batch["text"], add_special_tokens=False)))}
 
-    def work():
-        rows = datasets.Dataset.from_text(glob.glob(pattern), cache_dir="hf_work", num_proc=harness.CORES)
-        rows = rows.map(encode, batched=True, num_proc=harness.CORES)
-        rows.shuffle(seed=0).save_to_disk("hf_saved", num_proc=harness.CORES)
-        return rows
+        def work():
+            rows = datasets.Dataset.from_text(glob.glob(pattern), cache_dir="hf_work", num_proc=harness.CORES)
+            rows = rows.map(encode, batched=True, num_proc=harness.CORES)
+            rows.shuffle(seed=0).save_to_disk("hf_saved", num_proc=harness.CORES)
+            return rows
 
-    seconds, rows = harness.timed(work, 1)
-    return seconds, pc.sum(pc.list_value_length(rows.data["ids"])).as_py()
+        for folder in ("hf_work", "hf_saved"):
+            shutil.rmtree(folder, ignore_errors=True)
+        seconds, rows = harness.timed(work, 1)
+        return seconds, pc.sum(pc.list_value_length(rows.data["input_ids"])).as_py()
+
+    return min(measure(lambda encoding: encoding.ids), measure(lambda encoding: np.from_dlpack(encoding.ids_dlpack)))
 
 
 def run() -> None:
-    many = inputs.repeated(10, 80)
-    bare = harness.call(bare_sentencepiece, many)
-    harness.compare(
-        "T5, one file", harness.call(build, "Text", inputs.repeated(10, 1), inputs.T5, []), "sentencepiece", bare
-    )
-    ours = harness.call(build, "Text", many, inputs.T5, [])
-    harness.compare("T5, 80 files", ours, "sentencepiece", bare)
-    counting = harness.call(build, "Text", many, inputs.T5, ["--enable_char_counts"])
-    harness.compare("T5, --enable_char_counts", counting, "without", ours)
-    harness.compare(
-        "GPT-2", harness.call(build, "Text", many, inputs.GPT2, []), "datasets", harness.call(hugging_face, many)
-    )
+    def ours(pattern: str, vocabulary: str, *flags: str) -> harness.Timing:
+        return harness.call(build, "Text", pattern, vocabulary, flags)
+
+    one, many, cjk = inputs.repeated(10, 1), inputs.repeated(10, 80), inputs.repeated(10, 80, "cjk")
+    timing, bare = ours(one, inputs.T5), harness.call(bare_sentencepiece, many)
+    harness.compare("T5, one file", timing, "sentencepiece", bare)
+    timing = ours(many, inputs.T5)
+    harness.compare("T5, 80 files", timing, "sentencepiece", bare)
+    harness.compare("T5, --enable_char_counts", ours(many, inputs.T5, "--enable_char_counts"), "without", timing)
+    for label, *job in (("GPT-2", many, inputs.GPT2), ("XLM-R on CJK", cjk, inputs.XLMR)):
+        timing = ours(*job)
+        harness.compare(label, timing, "datasets", harness.call(hugging_face, *job))
+        harness.compare(label, timing, "tokenizers", harness.call(bare_tokenizers, *job))
+        harness.compare(f"{label}, --enable_char_counts", ours(*job, "--enable_char_counts"), "without", timing)

@@ -64,5 +64,5 @@ def define() -> flags.FlagValues:
 def usage(values: flags.FlagValues) -> str:
     """The text of `--help`."""
     commands = "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items())
-    listed = "\n".join(f"  --{name}\n      {' '.join(values[name].help.split())}" for name in values)
+    listed = "\n".join(f"  --{name}\n      {' '.join(values[name].help.replace('.;', ';').split())}" for name in values)
     return f"Caches tasks in seqio's format.\n\nUsage: python -m cache_tool [COMMAND] [FLAGS]\n\n{commands}\n\n{listed}"

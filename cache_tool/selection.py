@@ -39,10 +39,12 @@ def select(entries: Sequence[str], excluded: Sequence[str]) -> Selection:
         matches = _matching(entry, everything)
         if not matches:
             family = [p.name for p in everything if getattr(getattr(p, "family", None), "name", None) == entry]
-            hint = f" Its tasks are '{entry}_.*'." if family else suggestion(entry, (p.name for p in everything))
-            hint = hint or (
-                " Entries are regexes: write .* for any text." if "*" in entry else " `list` shows them all."
-            )
+            hint = suggestion(entry, (p.name for p in everything))
+            hint = hint or " `list` shows those that --gin_file and --module_import define; without them, the demo's."
+            if family:
+                hint = f" Its tasks are '{entry}_.*'."
+            elif re.search(r"(?<!\.)\*", entry):
+                hint = " Entries are regexes: write .* for any text."
             raise TaskcacheError(f"--tasks={entry} matches no task or mixture.{hint}")
         mixtures |= {p.name: p for p in matches if isinstance(p, seqio.Mixture) and p.name not in left_out}
         by_entry[entry] = [task for provider in matches for task in _tasks_of(provider) if task.name not in left_out]

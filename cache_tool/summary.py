@@ -8,7 +8,7 @@ from tasks import tables
 from tasks.cache import stats
 from tasks.cache.folder import Cache
 from tasks.errors import TaskcacheError
-from tasks.mixing import tree
+from tasks.mixing import features, tree
 from tasks.mixing.plan import Planner
 from tasks.reading.pipeline import Request
 
@@ -48,8 +48,9 @@ def _shares(mixture: seqio.Mixture) -> str:
             return f"Phases '{mixture.name}', by {mixture.unit}: {starts}"
         level = planner.resolve(mixture)
         shares = planner.shares(level)
+        assert isinstance(level, tree.Level)
+        features.check(mixture.name, [task for task in level.tasks() if task.name in shares])
     except TaskcacheError as error:
-        return str(error) if str(error).startswith("Mixture") else f"Mixture '{mixture.name}': {error}"
-    assert isinstance(level, tree.Level)
+        return str(error) if str(error).startswith(("Mixture", "In mixture")) else f"Mixture '{mixture.name}': {error}"
     rows = [(name, tables.percent(share)) for name, share in sorted(shares.items())]
     return f"Mixture '{mixture.name}'\n" + tables.table(("task", f"share of {level.unit}"), rows)

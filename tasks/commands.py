@@ -1,5 +1,6 @@
 """Spells the `python -m cache_tool` command that an error tells the user to run."""
 
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 
@@ -35,9 +36,10 @@ def cache_command(
         defined_in: a module that defines the tasks, for those that do not know their own.
     """
     words = ["python", "-m", "cache_tool", "--tasks=" + ",".join(task.name for task in tasks)]
-    loaded = any(flag.startswith("--module_import=") for flag in _load_flags)
+    loaded = [flag.partition("=")[2] for flag in _load_flags if flag.startswith("--module_import=")]
+    loaded += [os.path.basename(path).removesuffix(".py") for path in loaded]
     modules = dict.fromkeys(getattr(task, "defined_in", None if loaded else defined_in) for task in tasks)
-    words += [flag for module in modules if module and (flag := f"--module_import={module}") not in _load_flags]
+    words += [f"--module_import={module}" for module in modules if module and module not in loaded]
     words += _load_flags
     if cache_dir:
         words.append(f"--output_cache_dir={cache_dir}")

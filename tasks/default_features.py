@@ -67,12 +67,12 @@ def _spec_at_tokenizer(
     # Steps that need lengths come after any that make text.
     leading = [step for step in all_steps[:stop] if not objectives.makes_inputs(step)]
     head = steps.Steps(leading, guess)
-    source = task.source
+    source, is_last = task.source, vocabulary is not None and stop == len(all_steps)
     try:
         if isinstance(source, FileSource):
             count, schema = head.known_prefix(source.schema)
             if count == len(head):
-                return tf_data.spec_of(schema)
+                return _checked(task, tf_data.spec_of(schema), is_last)
             dataset = tf_data.from_chunk(chunks.empty(source.schema))
         elif isinstance(source, Tfds) and source.columns:
             dataset = tf_data.from_chunk(chunks.empty(source.columns.schema))
@@ -81,7 +81,20 @@ def _spec_at_tokenizer(
     except (ValueError, tf.errors.OpError) as error:
         return _cached_spec(task, error)
     spec = head.on_dataset(dataset, 0).element_spec
-    return spec if isinstance(spec, Mapping) else {}
+    return _checked(task, spec, is_last) if isinstance(spec, Mapping) else {}
+
+
+def _checked(task: seqio.Task, spec: Mapping[str, Any], is_last: bool) -> Mapping[str, Any]:
+    """`is_last` says that the task has a vocabulary, and that no step follows."""
+    if is_last and getattr(spec.get("targets"), "dtype", None) == tf.string:
+        raise TaskcacheError(f"No step of '{task.name}' tokenizes 'targets'. Add seqio.preprocessors.tokenize.")
+    for name, other in (_USUAL, _USUAL[::-1]):
+        if other in spec and name not in spec and name[:-1] in spec:
+            raise TaskcacheError(
+                f"Task '{task.name}' has '{other}' and '{name[:-1]}', which would be left out of its output features."
+                f" Name it '{name}', or give output_features."
+            )
+    return spec
 
 
 def _cached_spec(task: seqio.Task, error: Exception) -> dict[str, tf.TypeSpec]:

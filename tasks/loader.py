@@ -71,6 +71,8 @@ class Loader:
     ) -> None:
         if shuffle is _REQUIRED or num_epochs is _REQUIRED:
             raise TypeError("Loader needs shuffle= and num_epochs=: True and None to train, False and 1 to evaluate.")
+        if not isinstance(task_feature_lengths, Mapping | None):
+            raise TaskcacheError(f"Lengths are a dict, as {{'targets': 512}}, but are {task_feature_lengths!r}.")
         lengths = {name: int(length) for name, length in (task_feature_lengths or {}).items()}
         _check_batching(feature_converter, lengths, seed, batch_size, max_tokens, round_shapes)
         provider = registry.get(mixture_or_task_name)
@@ -295,6 +297,4 @@ def _check_batching(
             "max_tokens pads examples, so its converter needs pack=False. Packed rows need a batch_size."
         )
     elif not 0 < sum(lengths.values()) <= max_tokens:
-        raise TaskcacheError(
-            f"max_tokens={max_tokens} must hold one example of the lengths {dict(lengths)}, which it needs."
-        )
+        raise TaskcacheError(f"max_tokens={max_tokens} needs lengths whose sum is no larger, but has {dict(lengths)}.")

@@ -79,6 +79,13 @@ def _import(module: str) -> str:
     importlib.invalidate_caches()
     try:
         found = importlib.import_module(name)
+    except TaskcacheError as error:
+        if "python -m cache_tool" not in str(error):
+            raise
+        raise TaskcacheError(
+            f"Importing {module} reads a cache that is not ready: {str(error).splitlines()[0]}\n"
+            "If it is a script, put its reading under `if __name__ == '__main__':`."
+        ) from None
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise

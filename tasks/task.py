@@ -67,7 +67,12 @@ class Task(Definition, seqio.Task):
         """Worked out on first use, because that may have to look at the source."""
         features = self._given_features
         if not isinstance(features, Mapping):
-            features = default_features.infer(self, self.vocabulary, features)
+            try:
+                features = default_features.infer(self, self.vocabulary, features)
+            except Exception as error:
+                if not isinstance(error, TaskcacheError):
+                    error.add_note(f"This happened in task '{self.name}', before any data was read.")
+                raise
         return dict(sorted(features.items()))
 
     def check_default_features(self, spec: Mapping[str, tf.TypeSpec]) -> None:

@@ -22,11 +22,17 @@ def test_examples_run(tool, page):
         write(f"languages/{language}.txt", prose(1500)[index :: index + 1])
     write("questions.csv", ["question,answer", "why,because"])
     write("news.jsonl", [json.dumps({"body": {"text": line}}) for line in prose(100)])
+    step = 'def add_prefix(example, prefix): return {"targets": prefix + example["targets"]}'
+    write("my_steps.py", ["import seqio", "@seqio.map_over_dataset", step])
     blocks = re.findall(r"```(python|gin)\n(.*?)```", page.read_text(), re.DOTALL)
     if statements := [code for language, code in blocks if language == "gin"]:
         assert "share of characters" in tool(f"--gin_file={write('my.gin', statements)}", "--enable_char_counts").out
         helpers.forget_definitions()
-    runpy.run_path(write("page.py", [code for language, code in blocks if language == "python"]))
+    script = write("page.py", [code for language, code in blocks if language == "python"])
+    if page.name == "README.md":  # In a process of its own, which ends with its loader open.
+        assert "Traceback" not in helpers.python(script)[1]
+    else:
+        runpy.run_path(script)
 
 
 def test_links_lead_somewhere():

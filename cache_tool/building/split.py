@@ -106,7 +106,7 @@ class SplitBuild:
                 found += (Run(*run) for run in result["runs"])
             if not found:
                 skipped = f" All {findings.skipped.total():,} rows were bad." if findings.skipped else ""
-                raise TaskcacheError(f"No examples are left: the source is empty, or the steps drop them all.{skipped}")
+                raise TaskcacheError(f"No examples are left: {self._why_empty()}, or the steps drop them all.{skipped}")
         lanes = [[run] for run in found]
         if not is_training(split):
             shifts = itertools.accumulate((run.examples for run in found), initial=0)
@@ -117,6 +117,12 @@ class SplitBuild:
             findings=findings.to_json(),
             lanes=[list(map(dataclasses.astuple, lane)) for lane in lanes],
         )
+
+    def _why_empty(self) -> str:
+        holdout = getattr(self._task.source, "arguments", {}).get("holdout") or {}
+        if self._split in holdout:
+            return f"the holdout of {holdout[self._split]} drew none of this task's few (raise it, or exclude the task)"
+        return "the source is empty"
 
     def _merge(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
         level = self._state["level"] + 1

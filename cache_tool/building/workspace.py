@@ -22,7 +22,7 @@ class Workspace:
     """All but `has_leftovers` need `lock` to be held."""
 
     def __init__(self, root: str, task: str) -> None:
-        self._root, self._task = root, task
+        self._task = task
         self._target = layout.task_folder(root, task)
         self._start = f"taskcache-work-{hashlib.sha256(task.casefold().encode()).hexdigest()[:16]}"
         self.folder = os.path.join(root, self._start)

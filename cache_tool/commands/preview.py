@@ -1,5 +1,6 @@
 """Shows each task's first examples as the model would get them. It writes nothing."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,18 @@ def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
         return
     ids, more = value[:_SHOWN_IDS].tolist(), " ..." if len(value) > _SHOWN_IDS else ""
     print(f"  {name}: {len(value):,} tokens")
-    print(f"    text:   {_short(vocabulary.decode(value.tolist()))}")
+    print(f"    text:   {_short(_text(vocabulary, value.tolist()))}")
     print(f"    tokens: {' '.join(map(repr, _pieces(vocabulary, ids)))}{more}")
     print(f"    ids:    {' '.join(map(str, ids))}{more}")
+
+
+def _text(vocabulary: seqio.Vocabulary, ids: list[int]) -> str:
+    """With the sentinels and unknown tokens, which decoding may leave out."""
+    size = vocabulary.vocab_size
+    marks = {size - 1 - place: f"<extra_id_{place}>" for place in range(vocabulary.extra_ids)}
+    marks |= {} if vocabulary.unk_id is None else {vocabulary.unk_id: "<unk>"}
+    runs = itertools.groupby(ids, marks.get)
+    return "".join(mark or vocabulary.decode(list(run)) for mark, run in runs)
 
 
 def _short(value: Any) -> str:

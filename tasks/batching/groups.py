@@ -5,7 +5,6 @@ slots have been delivered.
 """
 
 import concurrent.futures
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -146,6 +145,9 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
             pending = pool.submit(next, items, None)
             yield item
     finally:
-        # The garbage collector may get here on the pool's own thread, which cannot wait for itself.
-        with contextlib.suppress(RuntimeError):
-            pool.shutdown(cancel_futures=True)
+        # The garbage collector may get here on the pool's own thread, which cannot wait for itself,
+        # or at exit, when other modules' names are gone.
+        try:  # noqa: SIM105
+            pool.shutdown()
+        except RuntimeError:
+            pass

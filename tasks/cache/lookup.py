@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import seqio
 import tensorflow as tf
@@ -18,6 +18,14 @@ _only: list[str] = []
 
 class NotCachedError(TaskcacheError):
     """No folder holds a cache of the task."""
+
+
+class StaleError(TaskcacheError):
+    """`flags` and `defined_in` are those of the command that rebuilds `cache`."""
+
+    def __init__(self, message: str, cache: Cache, flags: Sequence[str], defined_in: str | None) -> None:
+        super().__init__(message)
+        self.cache, self.flags, self.defined_in = cache, flags, defined_in
 
 
 def default_folder() -> str:
@@ -117,14 +125,37 @@ def require(task: seqio.Task, needed_by: str = "", flags: Sequence[str] = (), de
         stale = stale or (cache, change)
     if stale:
         cache, change = stale
-        raise TaskcacheError(
+        raise StaleError(
             f"{needed_by}{'the' if needed_by else 'The'} cache of '{task.name}' in {cache.root} is stale: {change}.\n"
-            f"Rebuild it:  {command([task], cache, *flags, defined_in=defined_in)}"
+            f"Rebuild it:  {command([task], cache, *flags, defined_in=defined_in)}",
+            cache,
+            flags,
+            defined_in,
         )
     raise NotCachedError(
         f"{needed_by}'{task.name}' is not cached in {' or '.join(folders())}.\n"
         f"Cache it:  {command([task], None, *flags, defined_in=defined_in)}"
     )
+
+
+@contextlib.contextmanager
+def naming_all_stale(tasks: Iterable[seqio.Task]) -> Iterator[None]:
+    """Makes the error for one stale cache give the command that also rebuilds the others of these tasks."""
+    try:
+        yield
+    except StaleError as error:
+        first = error.cache
+        stale = [
+            task
+            for task in dict.fromkeys(tasks)
+            for cache in complete_caches(task.name, [first.root])
+            if cache.manifest and first.manifest and cache.manifest.seed == first.manifest.seed
+            if first_change(task, cache)
+        ]
+        if len(stale) < 2:
+            raise
+        mend = command(stale, first, *error.flags, defined_in=error.defined_in)
+        raise TaskcacheError(f"{str(error).splitlines()[0]}\nRebuild it and {len(stale) - 1} more:  {mend}") from None
 
 
 def command(tasks: Sequence[seqio.Task], cache: Cache | None, *flags: str, defined_in: str | None = None) -> str:

@@ -109,6 +109,7 @@ class Resolver:
         """A bound value as a Python object."""
         if isinstance(value, gin_private.UnknownReference):
             hint = suggestion(value.selector.rpartition(".")[2], names.known())
+            hint = hint or (" Is its module imported?" if "." in value.selector else "")
             raise TaskcacheError(f"{self._where(value)}nothing configurable is named '{value.selector}'.{hint}")
         if not isinstance(value, gin_private.Reference):
             return _map_items(value, lambda item: self.resolve(item, scopes))
@@ -234,6 +235,8 @@ def construct(maker: Callable[..., Any], arguments: Mapping[str, Any], context: 
             and parameter.name not in arguments
             and any(parameter.default is d for d in (parameter.empty, gin.REQUIRED))
         ):
+            if parameter.name == "dataset":
+                raise TaskcacheError(f"{context}{name} is a preprocessor. Write @{name}, without ().")
             raise TaskcacheError(f"{context}{name} needs a binding for {name}.{parameter.name}.")
     try:
         return maker(**arguments)

@@ -185,5 +185,7 @@ def _in_package(name: str) -> str | None:
 
 def _syntax_error(origin: str, text: str, line: int | None, message: str) -> TaskcacheError:
     lines = text.splitlines() or [""]
+    if "malformed node" in str(message):
+        message = "This is not a value. Put text in quotes, @ before a reference, and % before a macro."
     line = min(line or 1, len(lines))
     return TaskcacheError(f"{origin}, line {line}: {message}\n    {lines[line - 1].strip()}")

@@ -30,11 +30,15 @@ def check(resolver: Resolver, history: Sequence[Binding], scopes: Collection[str
         if not binding.is_known and "." not in binding.selector and binding.scope.split("/")[0] in scopes:
             hint = suggestion(binding.selector, names.known())
             raise TaskcacheError(f"{binding.place}: nothing configurable is named '{binding.selector}'.{hint}")
+    for selector, parameter in DEFINING.items():
+        if parameter in resolver.table.get(("", selector), {}) and ("", selector) not in resolver.reached:
+            spelled = f"{selector.removeprefix('tasks.')}.{parameter}"
+            raise TaskcacheError(f"{spelled} needs a scope, which gives the name: NAME/{spelled}.")
     for (scope, selector), bound in resolver.table.items():
         if (scope, selector) in resolver.reached or selector.startswith("gin."):
             continue
         first = scope.split("/")[0]
-        is_slip = selector in used and first not in scopes and nearest(first, scopes, cutoff=0.8)
+        is_slip = selector in used and nearest(first, scopes, cutoff=0.7)
         if names.is_ours(selector) or is_slip or (first in scopes and names.is_library(selector)):
             short = gin_private.by_selector(selector).name
             spelled = f"{scope}/{short}.{next(iter(bound))}".lstrip("/")

@@ -102,7 +102,8 @@ class Planner:
     def weigh(self, level: Level) -> list[tuple[seqio.Task | Level, float]]:
         """The level's members whose rate is above 0."""
         if id(level) not in self._weights:
-            self._check_sizes_known(level)
+            with lookup.naming_all_stale(level.tasks()):
+                self._check_sizes_known(level)
             if any(isinstance(rate, rates.UniMax) for _, rate in level.members) and tree.is_ours(level.mixture):
                 values = self._unimax(level)
             else:

@@ -10,6 +10,7 @@ import seqio
 import tensorflow as tf
 
 from tasks import chunks, randomness, tf_data
+from tasks.cache import lookup
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.mixing import features
@@ -34,7 +35,8 @@ class Mix:
         self.features = features.united(plan.tasks)
         self._keep = None if request.keep is None else {*self.features, *request.keep}
         self.request = dataclasses.replace(request, keep=self._keep)
-        self.pipelines = [Pipeline(task, self.request) for task in plan.tasks]
+        with lookup.naming_all_stale(plan.tasks):
+            self.pipelines = [Pipeline(task, self.request) for task in plan.tasks]
         self.rates = np.array([[phase.rates.get(task.name, 0.0) for task in plan.tasks] for phase in plan.phases])
 
     def stream(self, seed: int, state: Any = None) -> "MixedStream":

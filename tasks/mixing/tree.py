@@ -69,7 +69,9 @@ def resolve(mixture: seqio.Mixture, split: str | None, path: tuple[str, ...] = (
         elif (level := resolve(member, split, path)).members:
             members.append((level, rate))
     if not members and len(path) == 1:
-        raise TaskcacheError(f"No task of mixture '{mixture.name}' has a split '{split}'.")
+        raise TaskcacheError(
+            f"No task of mixture '{mixture.name}' has a split '{split}', only {sorted(mixture.splits)}."
+        )
     return Level(mixture, _unit(mixture, weighed), members)
 
 

@@ -157,7 +157,8 @@ def _last_sentinel(output_features: Mapping[str, seqio.Feature], needed: int) ->
     if vocabulary.extra_ids < needed:
         raise TaskcacheError(
             f"span_corruption needs {needed} sentinel ids at this length, and the vocabulary has"
-            f" {vocabulary.extra_ids}; real tokens would serve as sentinels. Give it extra_ids={max(needed, 100)}."
+            f" {vocabulary.extra_ids}; real tokens would serve as sentinels."
+            f" Use vocabulary(name, extra_ids={max(needed, 100)})."
         )
     return vocabulary.vocab_size - 1
 

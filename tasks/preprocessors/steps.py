@@ -236,7 +236,12 @@ class Steps:
                         continue
                     except (NeedsTensorFlowError, tf_data.UnchunkableError):
                         pass
-                dataset = self._with_arguments(step)(dataset)
+                try:
+                    dataset = self._with_arguments(step)(dataset)
+                except TypeError as error:
+                    if "Dataset" in str(error):
+                        error.add_note("A step gets a whole dataset. For one example, use @seqio.map_over_dataset.")
+                    raise
         return dataset
 
     def _with_arguments(self, step: Any) -> Any:

@@ -71,7 +71,7 @@ def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | Non
     raise TaskcacheError(
         f"{path}, line 1: there is no column '{missing}' in a header; the file begins with"
         f" {[c[:40] for c in widest[:20]]}."
-        f"{suggestion(missing, widest) or ' If it has no header, list its columns with names=.'}"
+        f"{suggestion(missing, widest) or ' Choose with columns=. If it has no header, give names=.'}"
     )
 
 

@@ -308,6 +308,32 @@ def test_as_dataset_gives_the_same_batches():
     assert helpers.plain(dataset) == helpers.plain(dataset) == take(loader, 99)
 
 
+@pytest.mark.parametrize(
+    ("converter", "options"),
+    [(LM(), {"batch_size": 256}), (LM(pack=False), {"max_tokens": 256}), (None, {"batch_size": 3}), (None, {})],
+)
+def test_as_dataset_with_large_varying_and_single_rows(converter, options):
+    text_task("t", prose(600))
+    loader = Loader("t", {"targets": 128}, converter, **options, **ONCE)
+    assert helpers.plain(loader.as_dataset()) == take(loader, 9999)
+
+
+def test_tiny_epochs_keep_their_order_and_resume_anywhere(tool):
+    text_task("t", prose(13))
+    tool()
+
+    def make(host):
+        return Loader("t", {"targets": 128}, use_cached=True, shard_info=seqio.ShardInfo(host, 4), **TRAIN)
+
+    # Parts of 3, 3, 3 and 4 examples rotate, so that four epochs give a host all of them.
+    texts = [decode(row["targets"]) for row in take(make(1), 130)]
+    assert all(sorted(texts[start : start + 13]) == sorted(prose(13)) for start in range(0, 130, 13))
+    saving, restored = make(2), make(2)
+    take(saving, 3001)
+    restored.set_state(saving.get_state())
+    assert take(restored, 100) == take(saving, 100)
+
+
 @pytest.mark.parametrize("count", [5, 1000])
 def test_joining_documents_after_a_map_loses_nothing_and_fills_every_window(count):
     steps = [seqio.map_over_dataset(lambda example: example), P.tokenize, P.append_eos, concatenate]

@@ -75,6 +75,17 @@ def test_an_example_over_the_limit_is_refused(source, monkeypatch):
         rows(source(b"x" * (5 << 20)))
 
 
+def test_a_line_of_16_gigabytes_is_refused_under_a_memory_cap():
+    write("a.txt.gz", gzip.compress(b"x" * (16 << 20)) * 1024)
+    write("a.gin", ["t/Task.source = @Text()", "t/Text.files = 'a.txt.gz'", "t/Task.vocabulary = 'bytes'"])
+    cap = "import resource, runpy; resource.setrlimit(resource.RLIMIT_DATA, (6 << 30,) * 2)"
+    _, err = helpers.python(
+        "-c", f"{cap}; runpy.run_module('cache_tool', {{}}, '__main__')", "--gin_file=a.gin", status=1
+    )
+    assert "a.txt.gz, line 1: an example is larger than the limit of 64 MiB" in err
+    assert "Traceback" not in err
+
+
 @pytest.mark.parametrize(
     "content",
     [
