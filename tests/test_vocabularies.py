@@ -105,3 +105,28 @@ def test_characters_of_hugging_face_ids_are_those_of_decoding(name, rows):
     ids = [words.encode(row) if isinstance(row, str) else [i % words.vocab_size for i in row] for row in rows]
     expected = sum(len(words.decode(row)) for row in ids)
     assert characters.in_ids(words, pa.array(ids, pa.large_list(pa.int32()))) == expected
+
+
+@functools.cache
+def gpt2_with(token, **pre_tokenizer):
+    """The content of GPT-2's tokenizer with one more added token, and the library's own reading of it."""
+    description = json.loads(pathlib.Path(tokenizer_file("openai-community/gpt2")).read_text())
+    description["added_tokens"].append({**description["added_tokens"][0], "id": 50257, "content": token})
+    description["pre_tokenizer"] |= pre_tokenizer
+    return json.dumps(description), tokenizers.Tokenizer.from_str(json.dumps(description)).compile()
+
+
+@pytest.mark.parametrize("prefix_space", [False, True])
+def test_texts_tokenized_as_one_get_the_ids_that_each_gets_alone(prefix_space):
+    content, own = gpt2_with("a<|", add_prefix_space=prefix_space)
+    words = tasks.vocabulary(helpers.write("tokenizer.json", content))
+    assert (words.model.separator is None) == prefix_space
+    edges = st.sampled_from([" ", "  ", "\n", "a", "'s", "<|", "<|endof", "text|>", "<|endoftext|>", "\u0338", "é1"])
+
+    @given(st.lists(st.lists(edges | st.text(max_size=3), max_size=4).map("".join), min_size=1, max_size=4))
+    def check(texts):
+        texts = [*LINES, *texts * 130]
+        expected = [own.encode(text, add_special_tokens=False).ids for text in texts]
+        assert words.encode_batch(pa.array(texts, pa.large_binary()).slice(1)).to_pylist() == expected[1:]
+
+    check()

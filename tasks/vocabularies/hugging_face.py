@@ -17,6 +17,7 @@ import tensorflow as tf
 from tasks import chunks
 from tasks.errors import TaskcacheError
 from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
+from tasks.vocabularies.separator import Separator
 
 # For tokenizers whose other files do not say. The first that is a special token wins.
 _USUAL_TOKENS = {
@@ -38,6 +39,7 @@ class Model:
     special_ids: dict[str, int | None]
     decoder: str | None
     added_ids: frozenset[int]
+    separator: Separator | None
 
 
 class HuggingFace(NamedVocabulary, seqio.Vocabulary):
@@ -105,6 +107,10 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
         return [self.model.tokenizer.id_to_token(int(i)) or f"<extra_id_{self.vocab_size - 1 - i}>" for i in ids]
 
     def encode_batch(self, texts: pa.Array) -> pa.Array:
+        separator = self.model.separator
+        return separator.encode(texts, self._encode_each) if separator else self._encode_each(texts)
+
+    def _encode_each(self, texts: pa.Array) -> pa.Array:
         try:
             strings = texts.cast(pa.large_string()).to_pylist()
         except pa.ArrowInvalid:
@@ -214,4 +220,5 @@ def _load(path: str, config_path: str) -> Model:
         sentinels += 1
     special_ids = {"unk": unknown, **{kind: special_id(kind) for kind in _USUAL_TOKENS}}
     decoder = (description.get("decoder") or {}).get("type")
-    return Model(content, tokenizer, size, sentinels, special_ids, decoder, frozenset(t["id"] for t in added))
+    added_ids = frozenset(token["id"] for token in added)
+    return Model(content, tokenizer, size, sentinels, special_ids, decoder, added_ids, Separator.of(description))
