@@ -55,7 +55,10 @@ class WindowStream:
         return [*self._place[:2], self._taken, *self._place[2:]]
 
     def _run(self, epoch: int, window: int, carried: dict[str, Any]) -> Iterator[tuple[list[Any], Chunk]]:
-        limits = _KNOWN_JOIN if all(map(step_kinds.chunk_function, self._steps.steps)) else _FOREIGN_JOIN
+        limits = _FOREIGN_JOIN
+        if all(map(step_kinds.chunk_function, self._steps.steps)):
+            # Joined epochs keep a document's pieces in order, so only hosts' parts, which may be one example, join.
+            limits = _KNOWN_JOIN if self._windows.host.count > 1 else (0, 0)
         inputs = _joined(self._inputs(epoch, window), *limits)
         fruitful_epoch, fruitless_rows = epoch, 0
         for epoch, window, last_epoch, chunk in inputs:

@@ -318,6 +318,13 @@ def test_as_dataset_with_large_varying_and_single_rows(converter, options):
     assert helpers.plain(loader.as_dataset()) == take(loader, 9999)
 
 
+def test_the_pieces_of_a_tiny_task_come_in_a_new_order_each_epoch():
+    text_task("t", ["abcdefghijklmnopqrstuvw"])
+    pieces = [decode(row["targets"]) for row in take(Loader("t", {"targets": 2}, **TRAIN), 24)]
+    assert sorted(pieces[:12]) == sorted(pieces[12:])
+    assert pieces[:12] != pieces[12:]
+
+
 def test_tiny_epochs_keep_their_order_and_resume_anywhere(tool):
     text_task("t", prose(13))
     tool()
