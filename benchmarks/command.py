@@ -29,11 +29,11 @@ def ours(*flags: str) -> harness.Timing:
     return harness.best(functools.partial(build, "cache_tool", *flags), 2)
 
 
-def run(cases=("tiny", "cjk", "short", "long", "floats", "many_1?[0-9]", "gcide")) -> None:
+def run() -> None:
     # seqio's tool needs over 24 GB for these, so it gets twenty of them below.
     many = build("cache_tool", PLAIN, "--tasks=many")
     print(f"{len(many.result)} plain seqio tasks: {many.seconds:.2f} s, {many.megabytes:.0f} MB", flush=True)
-    for case in cases:
+    for case in ("tiny", "cjk", "short", "long", "floats", "many_1?[0-9]", "gcide"):
         theirs = build(*SEQIO, PLAIN, f"--tasks={case}")
         harness.compare(f"{case}, a plain seqio task", ours(PLAIN, f"--tasks={case}"), "seqio", theirs)
     harness.compare("gcide, our Task in Python", ours("--module_import=benchmarks.own_definitions"), "seqio", theirs)

@@ -120,9 +120,9 @@ def read_with_grain():
     return min(harness.timed(functools.partial(work, bins)) for bins in (128, 1024))
 
 
-def run(cases=CASES) -> None:
+def run() -> None:
     build()
-    for case in cases:
+    for case in CASES:
         ours, theirs = (harness.call(read_batches, case, way) for way in ("Loader", "seqio"))
         harness.compare(f"{case}, Loader", ours, "seqio", theirs)
         if case == "gcide":

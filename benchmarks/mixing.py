@@ -84,12 +84,12 @@ def shares(steps: str) -> tuple[float, float]:
     )
 
 
-def run(sizes=SIZES) -> None:
+def run() -> None:
     for steps in ("split", "trimmed"):
         print(f"handbook at 128 tokens, {steps}: the worst share is off by {harness.call(shares, steps).result:.2%}")
     built = harness.call(build, SIZES[-1])
     print(f"{SIZES[-1]} tasks: defined in {built.result:.2f} s, cached in {built.seconds:.1f} s", flush=True)
-    for count in sizes:
+    for count in SIZES:
         theirs = harness.call(first_batch, count, "seqio")
         for way in ("get_dataset", "Loader"):
             harness.compare(

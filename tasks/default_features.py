@@ -71,16 +71,14 @@ def _spec_at_tokenizer(
     try:
         if isinstance(source, FileSource):
             count, schema = head.known_prefix(source.schema)
-            if count == len(head):
-                return _checked(task, tf_data.spec_of(schema), is_last)
-            dataset = tf_data.from_chunk(chunks.empty(source.schema))
+            dataset = None if count == len(head) else tf_data.from_chunk(chunks.empty(source.schema))
         elif isinstance(source, Tfds) and source.columns:
             dataset = tf_data.from_chunk(chunks.empty(source.columns.schema))
         else:
             dataset = source.get_dataset(split=next(iter(source.splits)), shuffle=False)
     except (ValueError, tf.errors.OpError) as error:
         return _cached_spec(task, error)
-    spec = head.on_dataset(dataset, 0).element_spec
+    spec = tf_data.spec_of(schema) if dataset is None else head.on_dataset(dataset, 0).element_spec
     return _checked(task, spec, is_last) if isinstance(spec, Mapping) else {}
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from absl import logging
 
 from tasks import loader_state, registry, seqio_private, tf_data, vocabularies
-from tasks.batching.datasets import Batch, from_arrays
+from tasks.batching.datasets import Batch, from_batches
 from tasks.batching.groups import Batcher, Group, Position, prefetched
 from tasks.batching.model_features import ModelFeatures
 from tasks.batching.padding import PaddedFeatures
@@ -197,7 +197,7 @@ class Loader:
             return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
         signature = {name: spec(np.asarray(array)) for name, array in first.items()}
-        return from_arrays(origin._copy, signature, sum(array.nbytes for array in first.values()))
+        return from_batches(origin._copy, signature, sum(array.nbytes for array in first.values()))
 
     def close(self) -> None:
         """Stops the background threads. `get_state` and `counts` still work."""

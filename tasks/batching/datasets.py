@@ -14,7 +14,7 @@ _BYTES_PER_CALL = 1 << 20
 _BATCHES_PER_CALL = 256
 
 
-def from_arrays(
+def from_batches(
     read: Callable[[], Iterable[Batch]], signature: Mapping[str, tf.TensorSpec], batch_bytes: int
 ) -> tf.data.Dataset:
     """A dataset of the batches that `read()` yields, each of about `batch_bytes`."""
