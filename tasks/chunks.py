@@ -43,6 +43,11 @@ def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
     return offsets
 
 
+def allocate(count: int, dtype: type[np.generic]) -> np.ndarray:
+    """Like `np.empty`, from Arrow's pool, which reuses its pages. It is aligned, so TensorFlow needs no copy."""
+    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+
+
 def unnest(column: pa.Array) -> tuple[pa.Array, list[np.ndarray]]:
     """A column's values in one flat array, and the offsets of each dimension that varies."""
     levels = []

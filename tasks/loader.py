@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import itertools
 import numbers
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -12,7 +14,7 @@ import tensorflow as tf
 from absl import logging
 
 from tasks import loader_state, registry, seqio_private, tf_data, vocabularies
-from tasks.batching.datasets import Batch, from_batches
+from tasks.batching.datasets import Batch, concatenated, from_batches
 from tasks.batching.groups import Batcher, Group, Position, prefetched
 from tasks.batching.model_features import ModelFeatures
 from tasks.batching.padding import PaddedFeatures
@@ -185,8 +187,8 @@ class Loader:
     def as_dataset(self) -> tf.data.Dataset:
         """The batches from here on. Each pass over the dataset starts here, and none moves this loader."""
         origin = self._copy()
-        with origin._copy() as probe:
-            first = next(probe, None)
+        probe = origin._copy()
+        first = next(probe, None)
         if first is None:
             raise TaskcacheError("The loader has no batches left.")
         varies = self._batcher.max_tokens or not self._features
@@ -197,7 +199,12 @@ class Loader:
             return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
         signature = {name: spec(np.asarray(array)) for name, array in first.items()}
-        return from_batches(origin._copy, signature, sum(array.nbytes for array in first.values()))
+        # The first pass goes on with the probe.
+        begun = {0: itertools.chain([first], probe)}
+        size = sum(array.nbytes for array in first.values())
+        dataset = from_batches(lambda: begun.pop(0, None) or origin._copy(), signature, size)
+        weakref.finalize(dataset, begun.clear)  # TensorFlow may keep the function for good.
+        return dataset
 
     def close(self) -> None:
         """Stops the background threads. `get_state` and `counts` still work."""
@@ -258,6 +265,8 @@ class Loader:
 
 def _stacked(parts: list[np.ndarray]) -> np.ndarray:
     """Joins the rows of a batch that spans groups, each of which padded to its own longest."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return concatenated(parts)
     shape = np.max([part.shape for part in parts], axis=0)
     result = np.full([sum(map(len, parts)), *shape[1:]], b"" if parts[0].dtype == object else 0, parts[0].dtype)
     row = 0

@@ -19,6 +19,7 @@ from tasks.mixing.tree import Provider
 from tasks.preprocessors.steps import peel
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Request
+from tasks.tf_private import quick_in_python
 
 Member: TypeAlias = str | Provider
 
@@ -177,7 +178,7 @@ class Mixture(Definition, seqio.Mixture):
         )
         mix = Mix(self.name, Planner(request).plan(self), request, self.stop_on_empty)
         vocabularies.warn_if_zero_is_a_token(mix.features)
-        return mix.dataset(None if seed is None else int(seed), self.sample_fn)
+        return quick_in_python(mix.dataset(None if seed is None else int(seed), self.sample_fn))
 
 
 class Phases(Mixture):

@@ -18,6 +18,7 @@ from tasks.preprocessors.steps import Preprocessor, peel
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.sources.base import FileSource
 from tasks.sources.tfds import Tfds
+from tasks.tf_private import quick_in_python
 
 
 class Task(Definition, seqio.Task):
@@ -130,7 +131,7 @@ class Task(Definition, seqio.Task):
         vocabularies.warn_if_zero_is_a_token(self.output_features)
         pipeline = Pipeline(self, request, from_task=True)
         dataset = pipeline.dataset(None if seed is None else int(seed))
-        return dataset if pipeline.schema else dataset.prefetch(tf.data.AUTOTUNE)
+        return quick_in_python(dataset if pipeline.schema else dataset.prefetch(tf.data.AUTOTUNE))
 
 
 class _Stats(dict[str, int]):

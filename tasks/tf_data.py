@@ -18,7 +18,8 @@ from tasks.tf_private import map_inline
 
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
-_EXAMPLES_PER_CALL = 4096
+# Each call from tf.data into Python takes about a millisecond, and a checkpoint holds what it fetched.
+_EXAMPLES_PER_CALL, _BYTES_PER_CALL = 4096, 2 << 20
 # Not for parallelism: with many calls queued, a map does not wake a thread for each example.
 CALLS_IN_FLIGHT = 128
 _SHAPE = "\0shape"
@@ -131,7 +132,7 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
 
     def step(stream_seed: np.ndarray, state: bytes) -> list[Any]:
         stream = live.pop((int(stream_seed), state), None) or open_stream(int(stream_seed), json.loads(state))
-        chunk = stream.take(_EXAMPLES_PER_CALL)
+        chunk = _take_some(stream)
         if chunk is None:
             return [state, False, *_arrays(chunks.empty(schema))]
         state = json.dumps(stream.state()).encode()
@@ -184,6 +185,16 @@ def map_chunks(dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk]
 
     mapper = seqio.map_over_dataset(plain(apply), num_seeds=1 if seeded else None, num_parallel_calls=2)
     return _examples(mapper(_batches(dataset)), result)
+
+
+def _take_some(stream: Stream) -> Chunk | None:
+    """One call's worth of examples, however large they are and however the stream cuts them."""
+    parts, rows, size, wanted = [], 0, 1, 8
+    while wanted > rows // 4 and (part := stream.take(wanted)) is not None:
+        parts.append(part)
+        rows, size = rows + part.num_rows, size + part.nbytes
+        wanted = min(_EXAMPLES_PER_CALL, rows * _BYTES_PER_CALL // size) - rows
+    return chunks.concat(parts) if parts else None
 
 
 def _features(spec: Any) -> Mapping[str, tf.TensorSpec | tf.RaggedTensorSpec]:

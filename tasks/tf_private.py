@@ -3,11 +3,60 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import map_op
+from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
+from tensorflow.python.eager import context
+from tensorflow.python.ops import gen_dataset_ops
 
 
 def map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
     """`Dataset.map` for a few cheap ops, run on the caller's thread. Waking another costs several times as much."""
     plain = tf.autograph.experimental.do_not_convert(function)
     return map_op._MapDataset(dataset, plain, force_synchronous=True, use_inter_op_parallelism=False)
+
+
+def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The same dataset. If it holds dicts of dense tensors, a Python loop over it takes a third of the time.
+
+    TensorFlow's iterators walk the element's structure for each element, which costs more than making it.
+    """
+    spec = dataset.element_spec
+    if type(spec) is dict and all(type(part) is tf.TensorSpec for part in spec.values()):
+        return _DictDataset(dataset, dataset._variant_tensor)
+    return dataset
+
+
+class _DictDataset(dataset_ops.UnaryUnchangedStructureDataset):
+    def __iter__(self) -> iterator_ops.OwnedIterator:
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        with tf.compat.v1.colocate_with(self._variant_tensor):
+            return _DictIterator(self)
+
+    def as_numpy_iterator(self) -> dataset_ops.NumpyIterator:
+        return _NumpyIterator(self) if tf.executing_eagerly() else super().as_numpy_iterator()
+
+
+class _DictIterator(iterator_ops.OwnedIterator):
+    def __init__(self, dataset: _DictDataset) -> None:
+        super().__init__(dataset)
+        spec = dataset.element_spec
+        self._places = [(name, sorted(spec).index(name)) for name in spec]
+        self._types = [kind.as_datatype_enum for kind in self._flat_output_types]
+        self._shapes = [None if shape.rank is None else shape.as_list() for shape in self._flat_output_shapes]
+
+    def _next_internal(self) -> Any:
+        if not tf.executing_eagerly() or context.is_async():
+            return super()._next_internal()
+        tensors = gen_dataset_ops.iterator_get_next(self._iterator_resource, self._types, self._shapes)
+        return {name: tensors[place] for name, place in self._places}
+
+
+class _NumpyIterator(dataset_ops.NumpyIterator):
+    def __next__(self) -> dict[str, Any]:
+        example = {name: tensor._numpy() for name, tensor in next(self._iterator).items()}
+        for value in example.values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False  # It shares the tensor's memory.
+        return example

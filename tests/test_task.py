@@ -158,3 +158,30 @@ def test_missing_things_are_named(tool):
     tool()
     with pytest.raises(KeyError, match="--enable_char_counts"):
         seqio.mixing_rate_num_characters(task, char_count_name="targets_chars")
+
+
+def test_every_way_to_iterate_gives_the_same_examples():
+    """Our dataset has iterators of its own, which must act like TensorFlow's."""
+    dataset = helpers.text_task("t", helpers.prose(9)).get_dataset(None, shuffle=False)
+    stock = dataset.prefetch(0)
+    expected = helpers.plain(stock)
+    assert helpers.plain(dataset) == helpers.plain(dataset.as_numpy_iterator()) == expected
+    assert list(next(iter(dataset))) == list(next(iter(stock)))
+    assert not next(dataset.as_numpy_iterator())["targets"].flags.writeable
+
+    @tf.function
+    def count(examples):
+        total = 0
+        for example in examples:
+            total += tf.size(example["targets"])
+        return total
+
+    assert count(dataset) == count(iter(dataset)) == sum(len(example["targets"]) for example in expected)
+    iterator = iter(dataset)
+    assert helpers.plain([tf.function(lambda: next(iterator))(), iterator.get_next()]) == expected[:2]
+    arrays, resumed = dataset.as_numpy_iterator(), dataset.as_numpy_iterator()
+    next(arrays)
+    resumed.restore(arrays.save())
+    assert helpers.plain(resumed) == expected[1:]
+    with tf.experimental.async_scope():
+        assert helpers.plain(dataset) == expected

@@ -13,7 +13,7 @@ from cache_tool import progress
 from cache_tool.building import pass_one, units
 from tasks import chunks
 from tasks.cache import layout, stats
-from tasks.cache.decoding import Parser
+from tasks.cache.decoding import Messages
 from tasks.cache.folder import Cache
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
@@ -54,9 +54,9 @@ def verify(task: seqio.Task, cache: Cache, split: str, workers: int) -> None:
 
 
 def _scan(cache: Cache, split: str, count: Callable[[Chunk], stats.Tally], workers: int, doing: str) -> stats.Tally:
-    parse = Parser(cache.info(split))
+    parse = cache.parser(split)
 
-    def read(messages: Callable[[], Iterator[list[bytes]]]) -> stats.Tally:
+    def read(messages: Callable[[], Iterator[Messages]]) -> stats.Tally:
         return _sum(count(parse(batch)) for batch in messages())
 
     readers = cache.messages(split)

@@ -1,17 +1,29 @@
 """Hands batches that were made in Python to tf.data."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tasks import chunks
+from tasks.tf_data import plain
+from tasks.tf_private import quick_in_python
+
 Batch = dict[str, np.ndarray]
 
 # Each call from tf.data into Python takes about a millisecond, so it fetches this much.
-_BYTES_PER_CALL = 1 << 20
+_BYTES_PER_CALL = 4 << 20
 _BATCHES_PER_CALL = 256
+
+
+def concatenated(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.concatenate`, with numbers in the memory of `chunks.allocate`."""
+    if parts[0].dtype == object:
+        return np.concatenate(parts)
+    out = chunks.allocate(sum(part.size for part in parts), parts[0].dtype.type)
+    return np.concatenate(parts, out=out.reshape(sum(map(len, parts)), *parts[0].shape[1:]))
 
 
 def from_batches(
@@ -19,16 +31,18 @@ def from_batches(
 ) -> tf.data.Dataset:
     """A dataset of the batches that `read()` yields, each of about `batch_bytes`."""
     count = min(_BYTES_PER_CALL // max(1, batch_bytes), _BATCHES_PER_CALL)
-    if count < 8:  # Stacking these would cost more than it saves.
-        return tf.data.Dataset.from_generator(read, output_signature=signature).prefetch(4)
+    if count < 4:  # Stacking these would cost more than it saves.
+        return quick_in_python(tf.data.Dataset.from_generator(read, output_signature=signature).prefetch(2))
 
     def stacks() -> Iterator[Batch]:
         for _, alike in itertools.groupby(read(), lambda batch: [array.shape for array in batch.values()]):
             while some := list(itertools.islice(alike, count)):
-                yield {name: np.stack([batch[name] for batch in some]) for name in signature}
+                yield {name: concatenated([batch[name][None] for batch in some]) for name in signature}
 
     stacked = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in signature.items()}
-    return tf.data.Dataset.from_generator(stacks, output_signature=stacked).prefetch(1).unbatch().prefetch(0)
+    dataset = tf.data.Dataset.from_generator(stacks, output_signature=stacked).prefetch(1)
+    # Unlike `unbatch`, this hands out views.
+    return quick_in_python(dataset.flat_map(plain(tf.data.Dataset.from_tensor_slices)).prefetch(0))
 
 
 def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:

@@ -63,9 +63,9 @@ class Batcher:
     own_seed: int
 
     def groups(self, stream: tf_data.Stream, start: Position) -> Iterator[Group]:
-        """Reads on one background thread; a caller that prefetches this builds on another."""
+        """The groups from `start` on, where `stream` must be."""
         turn, step = start.turn, self.slots_per_batch * self.host.count
-        for number, state, examples, is_last in prefetched(self._examples(stream, start.number)):
+        for number, state, examples, is_last in self._examples(stream, start.number):
             lengths = self.features.lengths(examples)
             arranged = self._arrange(lengths, number)
             # The last step is filled with empty slots, so that every host takes it.

@@ -1,12 +1,11 @@
 """The loops that NumPy cannot express. Importing this imports Numba, so only batching does, when it runs."""
 
-import numba
 import numpy as np
 
-_compiled = numba.njit(cache=True, nogil=True)
+from tasks.compiling import compiled
 
 
-@_compiled
+@compiled
 def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     """Puts each example, in order, in the first row with room for all its features, and returns the rows."""
     count, features = lengths.shape
@@ -16,12 +15,12 @@ def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     for example in range(count):
         row = 0
         # The rows that had no room for the last example have none for one at least as long.
-        if example and _fits(lengths[example - 1], lengths[example]):
+        if example and _fits(lengths, example - 1, lengths, example):
             row = rows[example - 1]
-        while row < used and not _fits(lengths[example], free[row]):
+        while row < used and not _fits(lengths, example, free, row):
             row += 1
         if row == used:
-            free[row] = capacity
+            _copy(capacity, features, free[row])
             used += 1
         for feature in range(features):
             free[row, feature] -= lengths[example, feature]
@@ -29,15 +28,15 @@ def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     return rows
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
-def _fits(lengths: np.ndarray, room: np.ndarray) -> bool:
-    for feature in range(len(lengths)):  # noqa: SIM110
-        if lengths[feature] > room[feature]:
-            return False
-    return True
+@compiled
+def _fits(lengths: np.ndarray, example: int, room: np.ndarray, row: int) -> bool:
+    fits = True
+    for feature in range(lengths.shape[1]):
+        fits &= lengths[example, feature] <= room[row, feature]
+    return fits
 
 
-@_compiled
+@compiled
 def budget_cuts(lengths: np.ndarray, budget: int, most_padding: float) -> np.ndarray:
     """Where padded batches start, and the last ends. Each is as large as the budget and the share of padding allow."""
     count, features = lengths.shape
@@ -61,21 +60,57 @@ def budget_cuts(lengths: np.ndarray, budget: int, most_padding: float) -> np.nda
     return np.array(cuts)
 
 
-@_compiled
-def copy_rows(
-    values: np.ndarray, sources: np.ndarray, lengths: np.ndarray, places: np.ndarray, out: np.ndarray
-) -> None:
-    """Copies `lengths[i]` values from `sources[i]` to `places[i]`."""
-    for example in range(len(places)):
-        source, target = values[sources[example] :], out[places[example] :]
-        for index in range(lengths[example]):
-            target[index] = source[index]
+@compiled
+def lay_out(
+    ids: tuple[np.ndarray, np.ndarray], examples: np.ndarray, origin: int, width: int, bos_id: int, packs: bool,
+    planes: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Writes one of a model's sequences for a batch.
+
+    Args:
+        ids: the two features that are joined in the sequence.
+        examples: for each, its place, its segment id, how many of its tokens have no loss, and then the start and
+            length of its part of each feature.
+        origin: the place at which the batch starts.
+        width: the length of a row.
+        bos_id: what the shifted tokens start with.
+        packs: whether examples share rows.
+        planes: the rows of `out` for the tokens, shifted tokens, loss weights, causal attention, segment ids and
+            positions; -1 for those that are not wanted.
+        out: a flat batch in each row.
+    """
+    tokens, shifted, weights, causal, segments, positions = planes
+    out[:] = 0
+    for example in range(len(examples)):
+        place, segment, unscored, first_start, first_length, second_start, second_length = examples[example]
+        at, length = place - origin, first_length + second_length
+        _copy(ids[0][first_start:], first_length, out[tokens, at:])
+        _copy(ids[1][second_start:], second_length, out[tokens, at + first_length :])
+        if weights >= 0:
+            _count(1, 0, length - unscored, out[weights, at + unscored :])
+        if causal >= 0:
+            _count(1, 0, min(first_length + 1, length), out[causal, at:])
+        if segments >= 0:
+            _count(segment, 0, length, out[segments, at:])
+            _count(0, 1, length, out[positions, at:])
+    size = out.shape[1]
+    if shifted >= 0 and size:
+        _copy(out[tokens], size - 1, out[shifted, 1:])
+        out[shifted, ::width] = bos_id
+        # In a packed row, BOS also follows the last example.
+        for example in range(len(examples) if packs else 0):
+            end = examples[example, 0] - origin + examples[example, 4] + examples[example, 6]
+            if end < size:
+                out[shifted, end] = bos_id
 
 
-@_compiled
-def fill_rows(firsts: np.ndarray, step: int, lengths: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
-    """Writes `lengths[i]` numbers at `places[i]`, which start at `firsts[i]` and grow by `step`."""
-    for example in range(len(places)):
-        first, target = firsts[example], out[places[example] :]
-        for index in range(lengths[example]):
-            target[index] = first + step * index
+@compiled
+def _copy(source: np.ndarray, count: int, target: np.ndarray) -> None:
+    for index in range(count):
+        target[index] = source[index]
+
+
+@compiled
+def _count(first: int, step: int, count: int, target: np.ndarray) -> None:
+    for index in range(count):
+        target[index] = first + step * index

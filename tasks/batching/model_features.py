@@ -1,4 +1,4 @@
-"""Builds the features of seqio's three main converters for a whole group at once.
+"""Builds the features of seqio's three main converters from chunks.
 
 Every mask comes from lengths. seqio's come from ids, and are wrong where id 0 is a token.
 """
@@ -63,18 +63,9 @@ class ModelFeatures:
         )
 
     def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
-        """Lays the examples out. Each feature is one flat array, of which a batch is a view."""
-        built = [self._sequence(group, arrangement, index, *item) for index, item in enumerate(self.sequences.items())]
-
-        def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
-            height = int(arrangement.heights[start:stop].sum())
-            return {
-                name: flat[bounds[start] : bounds[stop]].reshape(height, int(arrangement.widths[start, index]))
-                for index, (bounds, arrays) in enumerate(built)
-                for name, flat in arrays.items()
-            }
-
-        return slicer
+        """Each batch is written when it is asked for, into memory that is still in the processor's cache."""
+        sides = [self._sequence(group, arrangement, index, *item) for index, item in enumerate(self.sequences.items())]
+        return lambda start, stop: {name: array for side in sides for name, array in side(start, stop).items()}
 
     def _lengths(self, group: Chunk, name: str) -> np.ndarray:
         if name not in group.schema.names or group.schema.field(name).type != pa.large_list(pa.int32()):
@@ -91,48 +82,41 @@ class ModelFeatures:
 
     def _sequence(
         self, group: Chunk, arrangement: Arrangement, index: int, side: str, names: tuple[str, ...]
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    ) -> Slicer:
         from tasks.batching import kernels
 
-        widths, examples = arrangement.widths[:, index], arrangement.examples
-        bounds = chunks.offsets_of(widths * arrangement.heights)
-        slot = np.repeat(np.arange(len(arrangement)), np.diff(arrangement.bounds))
-        rank = np.arange(len(examples)) - arrangement.bounds[slot]
-        parts = [self._lengths(group, name)[examples] for name in names]
-        lengths = np.sum(parts, axis=0)
-        before = chunks.offsets_of(lengths)
-        starts = bounds[slot] + (before[:-1] - before[arrangement.bounds[slot]] if self.pack else rank * widths[slot])
-        ones = np.ones(len(examples), np.int64)
-
-        def filled(firsts: np.ndarray, step: int, counts: np.ndarray, places: np.ndarray) -> np.ndarray:
-            out = _zeros(bounds[-1])
-            kernels.fill_rows(firsts, step, counts, places, out)
-            return out
-
-        tokens = _zeros(bounds[-1])
-        for name, part, places in zip(names, parts, (starts, starts + parts[0]), strict=False):
+        widths, examples, bounds = arrangement.widths[:, index], arrangement.examples, arrangement.bounds
+        origins = chunks.offsets_of(widths * arrangement.heights)
+        slot = np.repeat(np.arange(len(arrangement)), np.diff(bounds))
+        rank = np.arange(len(examples)) - bounds[slot]
+        table = np.zeros((len(examples), 7), np.int64)  # As `lay_out` takes it.
+        ids = []
+        for part, name in enumerate(names):
             values, offsets = chunks.rows(group.column(name))
-            kernels.copy_rows(values, offsets[examples], part, places, tokens)
-        arrays = {"encoder_input_tokens" if side == "encoder" else "decoder_target_tokens": tokens}
-        if side == "decoder":
-            shifted = _zeros(bounds[-1])
-            shifted[1:] = tokens[:-1]
-            row_starts = chunks.offsets_of(np.repeat(widths, arrangement.heights))[:-1]
-            # In a packed row, BOS also follows the last example.
-            fresh = np.concatenate([row_starts, starts + lengths]) if self.pack else row_starts
-            shifted[fresh[fresh < len(shifted)]] = self.bos_id
-            unscored = parts[0] * (len(names) > 1 and self.loss_on_targets_only)
-            arrays["decoder_input_tokens"] = shifted
-            arrays["decoder_loss_weights"] = filled(ones, 0, lengths - unscored, starts + unscored)
-            if len(names) > 1:
-                arrays["decoder_causal_attention"] = filled(ones, 0, np.minimum(parts[0] + 1, lengths), starts)
-        if self.pack:
-            arrays[f"{side}_segment_ids"] = filled(rank + 1, 0, lengths, starts)
-            arrays[f"{side}_positions"] = filled(ones - 1, 1, lengths, starts)
-        return bounds, arrays
+            table[:, 3 + 2 * part], table[:, 4 + 2 * part] = offsets[examples], self._lengths(group, name)[examples]
+            ids.append(values)
+        before = chunks.offsets_of(table[:, 4] + table[:, 6])
+        table[:, 0] = origins[slot] + (before[:-1] - before[bounds[slot]] if self.pack else rank * widths[slot])
+        table[:, 1] = rank + 1
+        table[:, 2] = table[:, 4] * (len(names) > 1 and self.loss_on_targets_only)
+        decodes = side == "decoder"
+        is_wanted = {
+            "decoder_target_tokens" if decodes else "encoder_input_tokens": True,
+            "decoder_input_tokens": decodes,
+            "decoder_loss_weights": decodes,
+            "decoder_causal_attention": len(names) > 1,
+            f"{side}_segment_ids": self.pack,
+            f"{side}_positions": self.pack,
+        }
+        keys = [key for key in is_wanted if is_wanted[key]]
+        planes = np.array([keys.index(key) if key in keys else -1 for key in is_wanted])
+        rows = chunks.offsets_of(arrangement.heights)
 
+        def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
+            height, width = rows[stop] - rows[start], widths[start]
+            out = chunks.allocate(len(keys) * height * width, np.int32).reshape(len(keys), height * width)
+            own = table[bounds[start] : bounds[stop]]
+            kernels.lay_out((ids[0], ids[-1]), own, origins[start], width, self.bos_id, self.pack, planes, out)
+            return dict(zip(keys, out.reshape(len(keys), height, width), strict=True))
 
-def _zeros(count: int) -> np.ndarray:
-    """Aligned to 64 bytes, so that TensorFlow takes a batch without a copy."""
-    spare = np.zeros(count + 16, np.int32)
-    return spare[-spare.ctypes.data % 64 // 4 :][:count]
+        return slicer

@@ -1,72 +1,77 @@
-"""Parses TFRecords of `tf.Example` into a chunk."""
+"""Parses serialized `tf.Example`s into a chunk."""
 
-import struct
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
 from tasks import chunks
 from tasks.cache import features
 from tasks.chunks import Chunk
 
-_LENGTH = struct.Struct("<Q").unpack_from
-_STORED_AS = {"string": tf.string, "float32": tf.float32}
+# The fields of `tf.train.Feature`.
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 
 
-def messages(block: bytes) -> list[bytes]:
-    """The data of each record in a block whose checksum has been checked."""
-    found = []
-    at = 0
-    while at < len(block):
-        start = at + 12
-        at = start + _LENGTH(block, at)[0]
-        found.append(block[start:at])
-        at += 4
-    return found
+@dataclasses.dataclass(frozen=True)
+class Messages:
+    """Serialized examples, each a span of one array of bytes."""
+
+    data: np.ndarray
+    spans: np.ndarray
+
+    @classmethod
+    def of_records(cls, data: np.ndarray, count: int) -> Self:
+        """From TFRecords whose checksum has been checked."""
+        from tasks.cache import wire
+
+        return cls(data, wire.record_spans(data, count))
+
+    @classmethod
+    def of_list(cls, messages: Sequence[bytes]) -> Self:
+        """From a string for each example."""
+        offsets = chunks.offsets_of(list(map(len, messages)))
+        return cls(np.frombuffer(bytearray().join(messages), np.uint8), np.stack([offsets[:-1], offsets[1:]], axis=1))
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, which: np.ndarray) -> "Messages":
+        return Messages(self.data, self.spans.take(which, axis=0))
 
 
 class Parser:
     """Parses the features that a split's info file describes, all but those in `without`."""
 
-    def __init__(self, info: Mapping[str, Any], without: Sequence[str] = ()) -> None:
+    def __init__(
+        self, info: Mapping[str, Any], mismatch: Callable[[str], Exception], without: Sequence[str] = ()
+    ) -> None:
+        """`mismatch` makes the error for a feature that the records do not hold as described."""
         stored = {field.name: field for field in features.schema_of(info) if _public(field.name) not in without}
         self.schema = pa.schema([field.with_name(_public(name)) for name, field in stored.items()])
+        self._kinds = {name: chunks.shape_of(field.type)[1] for name, field in stored.items()}
         self._shapes = {name: features.dimensions(info["features"][name]["shape"]) for name in stored}
-        self._types = {name: _STORED_AS.get(info["features"][name]["dtype"], tf.int64) for name in stored}
-        for name, (varying, _) in self._shapes.items():
-            self._types |= {features.lengths_key(name, level): tf.int64 for level in range(varying[1:].count(None))}
+        self._mismatch = mismatch
 
-    def __call__(self, serialized: Sequence[bytes] | np.ndarray) -> Chunk:
-        # The raw op, because `tf.io.parse_example` spends a millisecond on wrapping its results.
-        parsed = tf.raw_ops.ParseExampleV2(
-            serialized=tf.constant(serialized, tf.string),
-            names=[],
-            sparse_keys=[],
-            dense_keys=[],
-            ragged_keys=list(self._types),
-            dense_defaults=[],
-            num_sparse=0,
-            sparse_types=[],
-            ragged_value_types=list(self._types.values()),
-            ragged_split_types=[tf.int64] * len(self._types),
-            dense_shapes=[],
-        )
-        lists = {
-            key: (np.asarray(values), np.asarray(bounds))
-            for key, values, bounds in zip(self._types, parsed.ragged_values, parsed.ragged_row_splits, strict=True)
-        }
-        columns = [self._column(name, field.type, lists) for name, field in zip(self._shapes, self.schema, strict=True)]
+    def __call__(self, messages: Messages) -> Chunk:
+        from tasks.cache import wire
+
+        columns = []
+        for name in self._kinds:
+            try:
+                columns.append(self._column(name, messages))
+            except wire.MalformedError:
+                raise self._mismatch(name) from None
         return pa.record_batch(columns, schema=self.schema)
 
-    def _column(self, name: str, kind: pa.DataType, lists: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> pa.Array:
-        values, bounds = lists[name]
-        leaf = chunks.shape_of(kind)[1]
-        flat = pa.array(values if leaf == chunks.TEXT else values.astype(leaf.to_pandas_dtype(), copy=False), leaf)
+    def _column(self, name: str, messages: Messages) -> pa.Array:
+        flat, bounds = _values(messages, name, self._kinds[name])
         varying, inner = self._shapes[name]
         if not varying:
+            if (np.diff(bounds) != 1).any():
+                raise self._mismatch(name)
             return flat
         # From the innermost dimension outwards; `bounds` counts each example's items at that depth.
         levels: list[np.ndarray] = []
@@ -75,12 +80,32 @@ class Parser:
         for size in reversed(varying[1:]):
             if size is None:
                 level -= 1
-                lengths, bounds = lists[features.lengths_key(name, level)]
-                levels.insert(0, chunks.offsets_of(lengths))
+                lengths, bounds = _values(messages, features.lengths_key(name, level), pa.int64())
+                levels.insert(0, chunks.offsets_of(lengths.to_numpy()))
             else:
                 bounds = bounds // size
                 levels.insert(0, np.arange(bounds[-1] + 1) * size)
         return chunks.nest(flat, [bounds, *levels], inner)
+
+
+def _values(messages: Messages, key: str, leaf: pa.DataType) -> tuple[pa.Array, np.ndarray]:
+    """All values stored under a key, and where each example's start."""
+    from tasks.cache import wire
+
+    kind = {chunks.TEXT: _BYTES_LIST, pa.float32(): _FLOAT_LIST}.get(leaf, _INT64_LIST)
+    spans, bounds = wire.feature_spans(messages.data, messages.spans, np.frombuffer(key.encode(), np.uint8), kind)
+    offsets = chunks.offsets_of(spans[:, 1] - spans[:, 0])
+    if kind == _INT64_LIST:
+        numbers = chunks.allocate(offsets[-1], np.int64 if leaf == pa.int64() else np.int32)
+        offsets = wire.decode_varints(messages.data, spans, numbers)
+        return pa.array(numbers[: offsets[-1]].astype(leaf.to_pandas_dtype(), copy=False)), offsets[bounds]
+    data = chunks.allocate(offsets[-1], np.uint8)
+    wire.copy_bytes(messages.data, spans, data)
+    if kind == _BYTES_LIST:
+        return chunks.from_text_bytes(data, offsets), bounds
+    if (offsets % 4).any():
+        raise wire.MalformedError
+    return pa.array(data.view("<f4")), offsets[bounds] // 4
 
 
 def _public(name: str) -> str:

@@ -3,14 +3,18 @@
 import functools
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from tasks.cache import decoding, layout, storage
+from tasks import chunks
+from tasks.cache import layout, storage
+from tasks.cache.decoding import Messages, Parser
 from tasks.errors import TaskcacheError, suggestion
+
+_Bytes = TypeVar("_Bytes", bytes, memoryview)
 
 
 class Cache:
@@ -88,25 +92,36 @@ class Cache:
                 raise self.damaged(path, f"has {sizes[path]:,} bytes, and {written:,} were written")
         return sizes
 
-    def block(self, shard: str, block: np.void) -> list[bytes]:
-        """The serialized examples of one entry of the index."""
-        data = storage.read(shard, int(block["offset"]), int(block["bytes"]))
-        return decoding.messages(self._checked(shard, data, int(block["crc32"])))
+    def parser(self, split: str, without: Sequence[str] = ()) -> Parser:
+        """What makes chunks of a split's messages, leaving out the features in `without`."""
 
-    def messages(self, split: str, size: int = 4 << 20) -> list[Callable[[], Iterator[list[bytes]]]]:
+        def mismatch(feature: str) -> TaskcacheError:
+            return self.damaged(self.path(layout.info_name(split)), f"does not describe the '{feature}' of the shards")
+
+        return Parser(self.info(split), mismatch, without)
+
+    def blocks(self, shards: Sequence[str], blocks: np.ndarray) -> Messages:
+        """The serialized examples of some entries of the index."""
+        data, at = chunks.allocate(int(blocks["bytes"].sum()), np.uint8), 0
+        for shard, offset, size, _, crc32 in blocks.tolist():
+            self._checked(shards[shard], storage.read_into(data[at : at + size], shards[shard], offset).data, crc32)
+            at += size
+        return Messages.of_records(data, int(blocks["examples"].sum()))
+
+    def messages(self, split: str, size: int = 4 << 20) -> list[Callable[[], Iterator[Messages]]]:
         """Functions that between them yield every serialized example, for threads to share."""
         shards = list(self.shards(split))
         if not self.manifest:
             return [functools.partial(self.scan, shard) for shard in shards]
         blocks = self.index(split).blocks
 
-        def read(some: np.ndarray) -> Iterator[list[bytes]]:
-            yield [message for block in some for message in self.block(shards[block["shard"]], block)]
+        def read(some: np.ndarray) -> Iterator[Messages]:
+            yield self.blocks(shards, some)
 
         count = min(len(blocks), -(-int(blocks["bytes"].sum()) // size))
         return [functools.partial(read, some) for some in np.array_split(blocks, count)]
 
-    def scan(self, shard: str, size: int = 1 << 20) -> Iterator[list[bytes]]:
+    def scan(self, shard: str, size: int = 1 << 20) -> Iterator[Messages]:
         """A shard's serialized examples, `size` bytes at a time, without the help of an index."""
         batch: list[bytes] = []
         held = 0
@@ -115,12 +130,12 @@ class Cache:
                 batch.append(message)
                 held += len(message)
                 if held >= size:
-                    yield batch
+                    yield Messages.of_list(batch)
                     batch, held = [], 0
         except (tf.errors.DataLossError, tf.errors.NotFoundError) as error:
             raise self.damaged(shard, f"cannot be read ({error.message})") from None
         if batch:
-            yield batch
+            yield Messages.of_list(batch)
 
     def damaged(self, path: str, problem: str) -> TaskcacheError:
         """The error for a file that is not as it was written."""
@@ -129,7 +144,7 @@ class Cache:
             " If it was not rebuilt, cache the task again with --overwrite."
         )
 
-    def _checked(self, path: str, data: bytes, crc32: int) -> bytes:
+    def _checked(self, path: str, data: _Bytes, crc32: int) -> _Bytes:
         if zlib.crc32(data) != crc32:
             raise self.damaged(path, "fails its checksum")
         return data

@@ -1,12 +1,14 @@
-"""Whole-file reads and writes through `tf.io.gfile`, which all cache I/O uses."""
+"""Reads and writes the files of a cache, wherever `tf.io.gfile` reaches."""
 
 import contextlib
 import json
+import os
 import uuid
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tasks.errors import TaskcacheError
@@ -23,6 +25,18 @@ def read(path: str, start: int = 0, size: int = -1) -> bytes:
         return b""
     except tf.errors.NotFoundError:
         raise TaskcacheError(f"The cache file {path} is missing.") from None
+
+
+def read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
+    """Fills an array with a file's bytes from `start`, and returns as much of it as the file had."""
+    if not os.path.isfile(path):
+        data = read(path, start, len(buffer))
+        buffer.data[: len(data)] = data
+        return buffer[: len(data)]
+    # A quarter of the time of gfile, which reads ahead and copies twice.
+    with open(path, "rb") as file:
+        file.seek(start)
+        return buffer[: file.readinto(buffer.data)]
 
 
 @contextlib.contextmanager

@@ -195,8 +195,9 @@ def _cut(chunk: Chunk, name: str, length: int) -> Chunk:
     if lengths.max(initial=0) <= length:
         return chunk
     kept = np.minimum(lengths, length)
-    keep = np.repeat(np.tile([True, False], len(kept)), np.stack([kept, lengths - kept], axis=1).ravel())
-    changed = {name: pa.LargeListArray.from_arrays(chunks.offsets_of(kept), column.flatten().filter(keep))}
+    heads_and_tails = chunks.offsets_of(np.stack([kept, lengths - kept], axis=1).ravel())
+    parts = pa.record_batch({name: pa.LargeListArray.from_arrays(heads_and_tails, column.flatten())})
+    changed = chunks.columns_of(chunks.take(parts, np.arange(0, parts.num_rows, 2)))
     if TRIMMED in chunk.schema.names:
         changed[TRIMMED] = pa.array(chunk.column(TRIMMED).to_numpy() + lengths - kept)
     return chunks.with_columns(chunk, changed)

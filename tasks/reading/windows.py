@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 
 from tasks import chunks, randomness
-from tasks.cache.decoding import Parser
 from tasks.cache.folder import Cache
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
@@ -68,7 +67,7 @@ class IndexedWindows:
     def __init__(self, cache: Cache, split: str, host: Host, buffer: int, without: Sequence[str] = ()) -> None:
         self.host = host
         self._cache = cache
-        self._parse = Parser(cache.info(split), without)
+        self._parse = cache.parser(split, without)
         self.schema = self._parse.schema
         self._shards = list(cache.shards(split))
         self._blocks = cache.index(split).blocks
@@ -91,21 +90,20 @@ class IndexedWindows:
         window_of = chunks.offsets_of(self._blocks["bytes"][order])[:-1] // self._window_bytes
         bounds = np.append(np.flatnonzero(np.diff(window_of, prepend=-1)), len(order))
         for number in range(start, len(bounds) - 1):
-            messages = self._messages(order[bounds[number] : bounds[number + 1]], low, high)
+            blocks = order[bounds[number] : bounds[number + 1]]
+            own = self._within(blocks, low, high)
             if seed is not None:
-                messages = [messages[i] for i in randomness.permutation(len(messages), seed, epoch, number).tolist()]
-            yield self._parse(messages)
+                own = own[randomness.permutation(len(own), seed, epoch, number)]
+            yield self._parse(self._cache.blocks(self._shards, self._blocks[blocks])[own])
 
     @functools.cached_property
     def _everything(self) -> Chunk:
-        return self._parse(self._messages(range(len(self._blocks)), 0, int(self._starts[-1])))
+        return self._parse(self._cache.blocks(self._shards, self._blocks))
 
-    def _messages(self, blocks: Iterable[int], low: int, high: int) -> list[bytes]:
-        messages = []
-        for number in blocks:
-            block, start = self._blocks[number], int(self._starts[number])
-            messages += self._cache.block(self._shards[block["shard"]], block)[max(low - start, 0) : high - start]
-        return messages
+    def _within(self, blocks: np.ndarray, low: int, high: int) -> np.ndarray:
+        """Which of these blocks' examples have a number in `[low, high)`."""
+        numbers = np.concatenate([np.arange(self._starts[block], self._starts[block + 1]) for block in blocks])
+        return np.flatnonzero((low <= numbers) & (numbers < high))
 
 
 class PieceWindows:
@@ -157,7 +155,7 @@ class PieceWindows:
 
 def unindexed_windows(cache: Cache, split: str, host: Host, without: Sequence[str] = ()) -> PieceWindows:
     """Windows from a cache that seqio wrote."""
-    parse = Parser(cache.info(split), without)
+    parse = cache.parser(split, without)
     shards = cache.shards(split)
     examples = cache.stats(split)["examples"]
 

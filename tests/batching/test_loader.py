@@ -221,8 +221,8 @@ def test_resuming_late_reads_no_more_than_resuming_early(tool, small_groups, mon
     take(loader, 1500)
     state = loader.get_state()
     loader.close()
-    blocks, read = [], Cache.block
-    monkeypatch.setattr(Cache, "block", lambda *arguments: blocks.append(1) or read(*arguments))
+    blocks, read = [], Cache.blocks
+    monkeypatch.setattr(Cache, "blocks", lambda *arguments: blocks.extend(arguments[2]) or read(*arguments))
     loader.set_state(state)
     next(loader)
     assert 0 < len(blocks) < 50

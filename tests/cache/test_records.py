@@ -2,8 +2,10 @@
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import seqio
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,13 +32,16 @@ EXAMPLES = st.lists(
 )
 
 
+def parser(schema):
+    return decoding.Parser({"features": features.describe(schema), "seqio_version": "0.0.20"}, LookupError)
+
+
 @settings(max_examples=25)
 @given(EXAMPLES)
 def test_records_hold_what_seqio_would_write_and_parse_back(examples):
     chunk = pa.RecordBatch.from_pylist(examples, SCHEMA).slice(1)
     data = b"".join(encoding.records(chunk).to_pylist())
     messages = list(tf.compat.v1.io.tf_record_iterator(helpers.write("shard", data)))
-    assert messages == decoding.messages(data)
     for message, example in zip(messages, examples[1:], strict=True):
         tensors = {
             "ids": np.array(example["ids"], np.int32),
@@ -48,8 +53,42 @@ def test_records_hold_what_seqio_would_write_and_parse_back(examples):
             "ragged": tf.ragged.constant(example["ragged"], tf.int32, ragged_rank=2, inner_shape=()),
         }
         assert tf.train.Example.FromString(message) == seqio.dict_to_tfexample(tensors)
-    parse = decoding.Parser({"features": features.describe(SCHEMA), "seqio_version": "0.0.20"})
-    assert parse(messages).to_pylist() == examples[1:]
+    records = decoding.Messages.of_records(np.frombuffer(bytearray(data), np.uint8), len(messages))
+    assert parser(SCHEMA)(records).to_pylist() == examples[1:]
+    # Protobuf orders the features in its own way, and leaves out empty lists.
+    rewritten = decoding.Messages.of_list([tf.train.Example.FromString(m).SerializeToString() for m in messages])
+    backwards = parser(SCHEMA)(rewritten[np.arange(len(messages))[::-1]])
+    assert backwards.to_pylist() == examples[:0:-1]
+    # Windows are cut by size, so a chunk's size is part of a saved order.
+    assert backwards.nbytes == pa.RecordBatch.from_pylist(examples[1:], SCHEMA).nbytes
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 255)), max_size=3), st.integers(0, 3))
+def test_altered_bytes_are_refused_or_read_as_protobuf_reads_them(changes, missing):
+    schema = pa.schema({"ids": pa.large_list(pa.int64()), "words": pa.large_list(chunks.TEXT)})
+    message = bytearray(seqio.dict_to_tfexample({"ids": [1, 300, -1], "words": [b"a", b"bc"]}).SerializeToString(deterministic=True))  # fmt: skip
+    for place, byte in changes:
+        message[place % len(message)] = byte
+    message = bytes(message[: len(message) - missing])
+    try:
+        parsed = parser(schema)(decoding.Messages.of_list([message])).to_pylist()
+    except LookupError:
+        assert changes or missing
+        return
+    assert not missing or changes
+    try:
+        stored = tf.train.Example.FromString(message).features.feature
+    except DecodeError:  # In a part that we have no need to read.
+        return
+    assert parsed == [{"ids": list(stored["ids"].int64_list.value), "words": list(stored["words"].bytes_list.value)}]
+
+
+def test_records_that_do_not_match_the_info_file_are_refused():
+    messages = decoding.Messages.of_list([seqio.dict_to_tfexample({"a": v}).SerializeToString() for v in ([], [1, 2])])
+    for kind in (pa.int32(), pa.large_list(chunks.TEXT)):
+        with pytest.raises(LookupError, match="a"):
+            parser(pa.schema({"a": kind}))(messages)
 
 
 @settings(max_examples=8)

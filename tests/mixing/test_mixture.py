@@ -252,7 +252,7 @@ def test_mistakes_name_the_mixture_and_the_member(sentence_model, members, messa
 def test_the_report(tool, monkeypatch):
     three_languages(tool, preprocessors=[P.tokenize, CACHE])
     tasks.register(Mixture("<b>$x$", list(LETTERS), 1, unit="tokens"))
-    monkeypatch.setattr("tasks.cache.folder.Cache.block", None)
+    monkeypatch.setattr("tasks.cache.folder.Cache.blocks", None)
     flags = ["report", "--tasks=<b>$x$", "--sequence_length=30", "--budget=60000"]
     figures = json.loads(tool(*flags, "--json", "--html=page.html").out)["tasks"][2]
     lengths = np.array([len(line) for line in pathlib.Path("c.txt").read_bytes().split()])
