@@ -49,7 +49,7 @@ def import_library() -> None:
     startup.import_quickly()
 
 
-def timed(work: Callable[[], Any], times: int = 3, patience: float = 5) -> tuple[float, Any]:
+def timed(work: Callable[[], Any], times: int = 10, patience: float = 3) -> tuple[float, Any]:
     """The shortest of some runs, and the last result. No run starts after `patience` seconds."""
     runs: list[float] = []
     while len(runs) < times and sum(runs) < patience:
@@ -61,6 +61,15 @@ def timed(work: Callable[[], Any], times: int = 3, patience: float = 5) -> tuple
 
 def best(measure: Callable[[], Timing], times: int) -> Timing:
     return min((measure() for _ in range(times)), key=lambda timing: timing.seconds)
+
+
+def in_turns(function: Callable[..., Any], *arguments: Any) -> tuple[Timing, Timing]:
+    """Our side and seqio's. Short ones run twice, in turns, because a machine's speed drifts."""
+    rounds: list[list[Timing]] = []
+    while not rounds or (len(rounds) < 2 and rounds[0][1].seconds < 8):
+        rounds.append([call(function, *arguments, way) for way in ("ours", "seqio")])
+    ours, theirs = (min(side, key=lambda timing: timing.seconds) for side in zip(*rounds, strict=True))
+    return ours, theirs
 
 
 def compare(label: str, ours: Timing, peer: str, theirs: Timing, same: bool = True) -> None:

@@ -68,19 +68,32 @@ def read_batches(case: str, way: str):
     return harness.timed(functools.partial(batches, *setup(case), way))
 
 
-def read_examples(case: str, way: str):
-    provider, lengths, _ = setup(case)
+def as_ours(provider):
     import seqio
 
     import tasks
 
-    def own(task):
-        return tasks.Task(task.name, task.source, task.output_features, task.preprocessors)
+    if isinstance(provider, seqio.Task):
+        return tasks.Task(provider.name, provider.source, provider.output_features, provider.preprocessors)
+    return tasks.Mixture(provider.name, list(map(as_ours, provider.tasks)), tasks.rates.Examples())
 
-    if way != "seqio" and isinstance(provider, seqio.Task):
-        provider = own(provider)
-    elif way != "seqio":
-        provider = tasks.Mixture(case, list(map(own, provider.tasks)), tasks.rates.Examples())
+
+def with_own_step(task, kind: str):
+    """The task with a "map" or a "filter" after its cache, or "none"."""
+    import seqio
+    import tensorflow as tf
+
+    steps = {
+        "map": [seqio.map_over_dataset(lambda x: {"targets": x["targets"][::-1]})],
+        "filter": [lambda dataset: dataset.filter(lambda x: tf.size(x["targets"]) > 9)],
+        "none": [],
+    }
+    return task.replace(preprocessors=[*task.preprocessors[:3], *steps[kind], *task.preprocessors[3:]])
+
+
+def read_examples(case: str, way: str):
+    provider, lengths, _ = setup(case)
+    provider = provider if way == "seqio" else as_ours(provider)
     return harness.timed(lambda: tally(provider.get_dataset(lengths, **ONE_PASS).as_numpy_iterator(), "targets"))
 
 
@@ -129,5 +142,5 @@ def run() -> None:
             harness.compare("gcide, Loader", ours, "Grain", harness.call(read_with_grain))
             harness.compare("gcide, Loader", ours, "read and parse", harness.call(read_files, case), same=False)
         harness.compare(f"{case}, as_dataset", harness.call(read_batches, case, "as_dataset"), "seqio", theirs)
-        ours, theirs = (harness.call(read_examples, case, way) for way in ("ours", "seqio"))
+        ours, theirs = harness.in_turns(read_examples, case)
         harness.compare(f"{case}, get_dataset", ours, "seqio", theirs)

@@ -99,15 +99,8 @@ def uncached(way: str):
 
 def own_step(kind: str, way: str):
     task, lengths, converter = loading.setup("gcide")
-    import seqio
-    import tensorflow as tf
-
-    steps = {
-        "map": seqio.map_over_dataset(lambda x: {"targets": x["targets"][::-1]}),
-        "filter": lambda dataset: dataset.filter(lambda x: tf.size(x["targets"]) > 9),
-    }
-    task = _with_steps(task, steps[kind], task.preprocessors[3]) if kind in steps else task
-    return harness.timed(lambda: loading.batches(task, lengths, converter, way, use_cached=kind in steps))
+    task = loading.with_own_step(task, kind)
+    return harness.timed(lambda: loading.batches(task, lengths, converter, way, use_cached=kind != "none"))
 
 
 def generator(way: str):

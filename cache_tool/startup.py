@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # TensorFlow and seqio import these at once, and caching seldom uses them. Keras alone takes a second.
-_DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove")
+_DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove", "flax.linen")
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_OPTIONS = {-1: 256 << 20, -2: 16 << 20, -3: 32 << 20}
 

@@ -12,6 +12,10 @@ class PassingError(TaskcacheError):
     """The same command may work next time, as after a failed read."""
 
 
+class NeedsBuildError(TaskcacheError):
+    """A run of the tool would mend it. The message's first line gives the cause, and the next the command."""
+
+
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The one of `names` that is most like `name`, ignoring case, if any is close."""
     by_lower = {candidate.lower(): candidate for candidate in names}

@@ -9,7 +9,7 @@ from tasks import commands, gin_private
 from tasks.config import reach
 from tasks.config.definitions import Definitions
 from tasks.config.parsing import Binding, Parser
-from tasks.errors import TaskcacheError
+from tasks.errors import NeedsBuildError, TaskcacheError
 
 Strings = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -79,9 +79,7 @@ def _import(module: str) -> str:
     importlib.invalidate_caches()
     try:
         found = importlib.import_module(name)
-    except TaskcacheError as error:
-        if "python -m cache_tool" not in str(error):
-            raise
+    except NeedsBuildError as error:
         raise TaskcacheError(
             f"Importing {module} reads a cache that is not ready: {str(error).splitlines()[0]}\n"
             "If it is a script, put its reading under `if __name__ == '__main__':`."

@@ -12,7 +12,7 @@ from tasks import default_features, seqio_private, vocabularies
 from tasks.cache import lookup, stats
 from tasks.cache.folder import Cache
 from tasks.definition import Definition
-from tasks.errors import TaskcacheError
+from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.preprocessors import tokens
 from tasks.preprocessors.steps import Preprocessor, peel
 from tasks.reading.pipeline import Pipeline, Request
@@ -148,7 +148,7 @@ class _Stats(dict[str, int]):
         raise _MissingStatError(f"The stats of '{self._name}' have no '{key}', only {sorted(self)}.")
 
 
-class _MissingStatError(TaskcacheError, KeyError):
+class _MissingStatError(NeedsBuildError, KeyError):
     __str__ = TaskcacheError.__str__  # KeyError's would print the message in quotes.
 
 

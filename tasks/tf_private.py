@@ -16,6 +16,18 @@ def map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.dat
     return map_op._MapDataset(dataset, plain, force_synchronous=True, use_inter_op_parallelism=False)
 
 
+class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
+    """The same dataset, for seqio's steps: its `map` takes a fixed number of calls in place of `AUTOTUNE`."""
+
+    def __init__(self, dataset: tf.data.Dataset, calls: int) -> None:
+        super().__init__(dataset, dataset._variant_tensor)
+        self._calls = calls
+
+    def map(self, map_func: Callable[..., Any], num_parallel_calls: int | None = None, **options: Any) -> Any:
+        calls = self._calls if num_parallel_calls == tf.data.AUTOTUNE else num_parallel_calls
+        return self._input_dataset.map(map_func, calls, **options)
+
+
 def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """The same dataset. If it holds dicts of dense tensors, a Python loop over it takes a third of the time.
 

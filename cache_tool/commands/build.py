@@ -14,10 +14,10 @@ from cache_tool.building import scans
 from cache_tool.building.split import Options
 from cache_tool.building.task import TaskBuild, side_by_side
 from cache_tool.building.workspace import Workspace
-from cache_tool.engines import cores
 from cache_tool.engines.beam import BeamEngine
 from cache_tool.engines.local import LocalEngine
 from cache_tool.setup import Setup
+from tasks import cores
 from tasks.cache import fingerprint, layout, lookup, stats, storage
 from tasks.cache.file_hashes import FileHashes
 from tasks.cache.folder import Cache

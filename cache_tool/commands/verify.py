@@ -4,8 +4,8 @@ from absl import flags
 
 from cache_tool import selection
 from cache_tool.building import scans
-from cache_tool.engines import cores
 from cache_tool.setup import Setup
+from tasks import cores
 from tasks.cache import lookup
 from tasks.cache.file_hashes import FileHashes
 from tasks.errors import TaskcacheError

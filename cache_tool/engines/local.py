@@ -11,8 +11,9 @@ from typing import Any
 
 from cache_tool import progress
 from cache_tool.building.jobs import Job, Part
-from cache_tool.engines import cores, worker
+from cache_tool.engines import worker
 from cache_tool.setup import Setup
+from tasks import cores
 from tasks.errors import PassingError
 from tasks.vocabularies.threads import only_the_callers
 

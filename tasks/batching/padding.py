@@ -24,21 +24,17 @@ def padded(chunk: Chunk, height: int, widths: Mapping[str, int], with_lengths: b
     for name, column in chunks.columns_of(chunk).items():
         flat, levels = chunks.unnest(column)
         inner = [size for size in chunks.shape_of(column.type)[0] if size is not None]
-        shape, places = [height], [np.arange(chunk.num_rows)]
+        is_value = np.arange(height) < chunk.num_rows
         for level, offsets in enumerate(levels):
-            lengths = np.diff(offsets)
+            lengths = np.zeros(is_value.shape, np.int32)
+            lengths[is_value] = np.diff(offsets)
             if with_lengths:
-                key = f"{name}_lengths" + (f"_{level}" if level else "")
-                arrays[key] = np.zeros(shape, np.int32)
-                arrays[key][tuple(places)] = lengths
-            shape.append(max(int(lengths.max(initial=0)), 0 if level else widths.get(name, 0)))
-            places = [
-                *(np.repeat(p, lengths) for p in places),
-                np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths),
-            ]
+                arrays[f"{name}_lengths" + (f"_{level}" if level else "")] = lengths
+            width = max(int(lengths.max(initial=0)), 0 if level else widths.get(name, 0))
+            is_value = np.arange(width, dtype=np.int32) < lengths[..., None]
         values = flat.to_numpy(zero_copy_only=False).reshape(-1, *inner)
-        arrays[name] = np.full([*shape, *inner], b"" if flat.type == chunks.TEXT else 0, values.dtype)
-        arrays[name][tuple(places)] = values
+        arrays[name] = np.full([*is_value.shape, *inner], b"" if flat.type == chunks.TEXT else 0, values.dtype)
+        arrays[name][is_value] = values
     return arrays
 
 

@@ -118,7 +118,7 @@ class Digester:
             return ascii(value.pattern), int(value.flags)
         if isinstance(value, tf.DType):
             return value.name
-        if isinstance(value, np.ndarray | np.generic | tf.Variable | tf.__internal__.EagerTensor):
+        if isinstance(value, np.ndarray | np.generic | tf.Variable | tf.Tensor) and not tf.is_symbolic_tensor(value):
             array = np.asarray(value)
             return (
                 array.shape,

@@ -11,16 +11,16 @@ from tasks import commands
 from tasks.cache import fingerprint, layout, storage
 from tasks.cache.file_hashes import FileHashes
 from tasks.cache.folder import Cache
-from tasks.errors import TaskcacheError
+from tasks.errors import NeedsBuildError, TaskcacheError
 
 _only: list[str] = []
 
 
-class NotCachedError(TaskcacheError):
+class NotCachedError(NeedsBuildError):
     """No folder holds a cache of the task."""
 
 
-class StaleError(TaskcacheError):
+class StaleError(NeedsBuildError):
     """`flags` and `defined_in` are those of the command that rebuilds `cache`."""
 
     def __init__(self, message: str, cache: Cache, flags: Sequence[str], defined_in: str | None) -> None:
@@ -155,7 +155,7 @@ def naming_all_stale(tasks: Iterable[seqio.Task]) -> Iterator[None]:
         if len(stale) < 2:
             raise
         mend = command(stale, first, *error.flags, defined_in=error.defined_in)
-        raise TaskcacheError(f"{str(error).splitlines()[0]}\nRebuild it and {len(stale) - 1} more:  {mend}") from None
+        raise NeedsBuildError(f"{str(error).splitlines()[0]}\nRebuild it and {len(stale) - 1} more:  {mend}") from None
 
 
 def command(tasks: Sequence[seqio.Task], cache: Cache | None, *flags: str, defined_in: str | None = None) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import seqio
 
 from tasks.cache import lookup
-from tasks.errors import TaskcacheError
+from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import delivery, formulas, rates, tree
 from tasks.mixing.tree import Level
 from tasks.preprocessors.steps import peel
@@ -134,7 +134,7 @@ class Planner:
             raise first
         flags = ["--enable_char_counts"] if unit == rates.CHARACTERS else []
         command = lookup.command(tasks, first.cache, *flags, defined_in=getattr(level.mixture, "defined_in", None))
-        raise TaskcacheError(
+        raise NeedsBuildError(
             f"Mixture '{level.name}' weighs tasks by {unit}, but '{tasks[0].name}' and {len(tasks) - 1} more are"
             f" {first.problem}.\n{'Add them' if first.cache else 'Cache them'}:  {command}"
         )

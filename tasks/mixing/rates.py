@@ -10,13 +10,13 @@ import seqio
 from tasks.cache import lookup, stats
 from tasks.cache.folder import Cache
 from tasks.definition import Definition
-from tasks.errors import TaskcacheError
+from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import formulas
 
 EXAMPLES, TOKENS, CHARACTERS = UNITS = ("examples", "tokens", "characters")
 
 
-class UnknownSizeError(TaskcacheError):
+class UnknownSizeError(NeedsBuildError):
     """Caching would tell the size. `cache` is the one that is there, if any."""
 
     def __init__(self, message: str, problem: str, cache: Cache | None) -> None:

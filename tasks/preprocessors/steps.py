@@ -21,6 +21,7 @@ import tensorflow as tf
 from tasks import chunks, randomness, seqio_private, tf_data
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
+from tasks.tf_private import WithCallsInFlight
 
 Preprocessor = Callable[..., tf.data.Dataset]
 ChunkFunction = Callable[..., Chunk]
@@ -236,10 +237,13 @@ class Steps:
                         continue
                     except (NeedsTensorFlowError, tf_data.UnchunkableError):
                         pass
+                if function:
+                    dataset = WithCallsInFlight(dataset, tf_data.CALLS_IN_FLIGHT)
                 try:
                     dataset = self._with_arguments(step)(dataset)
                 except TypeError as error:
-                    if "Dataset" in str(error):
+                    # Python's own message names the class: "'_MapDataset' object is not subscriptable".
+                    if type(dataset).__name__ in str(error):
                         error.add_note("A step gets a whole dataset. For one example, use @seqio.map_over_dataset.")
                     raise
         return dataset

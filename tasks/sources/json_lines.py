@@ -10,7 +10,7 @@ import pyarrow.json
 
 from tasks import chunks
 from tasks.chunks import Chunk
-from tasks.errors import suggestion
+from tasks.errors import nearest
 from tasks.sources import lines
 from tasks.sources.base import BadRows, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow, follow_column
@@ -108,7 +108,8 @@ def _text(record: dict[str, Any], name: str) -> bytes:
     try:
         value = follow(record, name)
     except KeyError:
-        hint = suggestion(name, record).rstrip("?").replace(" Did", "; did")
+        match = nearest(name, record)
+        hint = "; columns= says which keys to read" + (f", and you may mean '{match}'" if match else "")
         raise _BadLineError(f"there is no key '{name}' among {list(record)[:20]}{hint}") from None
     if value is None:
         raise _BadLineError(f"'{name}' is null")

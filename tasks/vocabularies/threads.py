@@ -1,12 +1,13 @@
 """How many threads a tokenizer uses for one chunk."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 
+from tasks import cores
+
 _BYTES_PER_THREAD = 128 << 10
-_most = min(os.cpu_count() or 1, 8)
+_most = min(cores.available(), 8)
 
 
 def for_text(size: int) -> int:

@@ -62,7 +62,7 @@ def test_a_newer_format_is_refused_and_left_alone(tool):
 def test_a_reader_during_a_rebuild_gets_an_error_and_no_mix(tool, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_BYTES", 1)
     monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", 1024)
-    task = text_task("a", prose(3000), shuffle_buffer_size=1)
+    task = text_task("a", prose(3000) * 6, shuffle_buffer_size=1)
     tool()
     examples = iter(task.get_dataset(None, use_cached=True))
     next(examples)

@@ -1,4 +1,4 @@
-"""How many workers this process can afford."""
+"""How many workers this process can afford. A container's limits count."""
 
 import os
 import pathlib
@@ -8,16 +8,19 @@ import psutil
 THREAD_BYTES, PROCESS_BYTES = 300 << 20, 1200 << 20
 
 
-def default_workers(bytes_each: int) -> int:
-    """The cores that the process may use, as far as the free memory goes. A container's limits count."""
+def available() -> int:
+    """The cores that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = psutil.virtual_memory().available
     quota, period = [*_control_group("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"), 0, 0][:2]
-    if quota > 0 and period:
-        cores = min(cores, -(-quota // period))
+    return min(cores, -(-quota // period)) if quota > 0 and period else cores
+
+
+def default_workers(bytes_each: int) -> int:
+    """A worker for each core, as far as the free memory goes."""
+    memory = psutil.virtual_memory().available
     for limit in _control_group("memory.max", "memory/memory.limit_in_bytes"):
         memory = min(memory, limit - psutil.Process().memory_info().rss)
-    return max(1, min(cores, memory // bytes_each))
+    return max(1, min(available(), memory // bytes_each))
 
 
 def _control_group(*names: str) -> list[int]:
