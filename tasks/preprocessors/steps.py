@@ -180,6 +180,11 @@ class Steps:
         """Whether all the steps are."""
         return all(map(is_per_example, self.steps))
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether all the steps are known, keep the features that they do not use, and are never random."""
+        return not any(is_opaque(step) or "turn" in _parameters(chunk_function(step)) for step in self.steps)
+
     def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
         """How many leading steps run on chunks of this schema, and the schema after them."""
         chunk = chunks.empty(schema)

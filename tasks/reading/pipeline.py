@@ -16,7 +16,7 @@ from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
-from tasks.reading.streams import DatasetStream, WindowStream, no_examples
+from tasks.reading.streams import DatasetStream, no_examples, open_windows
 from tasks.reading.windows import Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
 from tasks.sources.base import FileSource
 
@@ -183,11 +183,12 @@ class Pipeline:
             source.schema,
             request.host,
             source.pool_size(request.split) if self._shuffle else None,
+            may_keep=request.try_in_mem_cache and not source.runs_python,
         )
 
-    def _window_stream(self, steps: Steps, epochs: int | None, seed: int, state: Any) -> WindowStream:
+    def _window_stream(self, steps: Steps, epochs: int | None, seed: int, state: Any) -> tf_data.Stream:
         assert self.windows is not None
-        return WindowStream(self.task.name, self.windows, steps, self._shuffle, seed, epochs, state)
+        return open_windows(self.task.name, self.windows, steps, self._shuffle, seed, epochs, state)
 
     def _start(self, seed: int | None) -> tuple[tf.data.Dataset, Steps]:
         """All epochs, as far as they get without foreign steps after the cache, and the steps that remain."""
@@ -199,7 +200,7 @@ class Pipeline:
         if joined > count and self.steps[:joined].per_example:
             traced = self.steps[count:joined].on_dataset(tf_data.from_chunk(chunks.empty(schema)), 0)
             count, schema = joined, tf_data.schema_of(dict(sorted(traced.element_spec.items())))
-        open_stream: Callable[[int, Any], WindowStream]
+        open_stream: Callable[[int, Any], tf_data.Stream]
         open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
         return tf_data.from_stream(open_stream, schema, seed), self.steps[count:]
 

@@ -11,6 +11,7 @@ from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
+from tasks.reading import repeats
 from tasks.reading.windows import Windows, shuffled
 
 # Tiny epochs go through the steps together, up to this many examples or bytes. A foreign step is traced for each call.
@@ -20,6 +21,16 @@ _FOREIGN_JOIN, _KNOWN_JOIN = (2048, 1 << 20), (32, 32 << 10)
 def no_examples(task: str) -> TaskcacheError:
     """The error that takes the place of an endless wait."""
     return TaskcacheError(f"Task '{task}' gives no examples: its source is empty, or its preprocessors drop them all.")
+
+
+def open_windows(
+    name: str, windows: Windows, steps: Steps, shuffle: bool, seed: int, epochs: int | None, state: Any
+) -> tf_data.Stream:
+    """The stream of a task's windows."""
+    seed = randomness.seed_of(seed, name, windows.host.index)
+    if epochs != 1 and repeats.applies(windows, steps):
+        return repeats.RepeatStream(windows.tiny_pieces, steps, seed if shuffle else None, epochs, state)
+    return WindowStream(name, windows, steps, shuffle, seed, epochs, state)
 
 
 class WindowStream:
@@ -32,8 +43,7 @@ class WindowStream:
         self, name: str, windows: Windows, steps: Steps, shuffle: bool, seed: int, epochs: int | None, state: Any
     ) -> None:
         self._name, self._windows, self._steps, self._epochs = name, windows, steps, epochs
-        self._seed = randomness.seed_of(seed, name, windows.host.index)
-        self._order_seed = self._seed if shuffle else None
+        self._seed, self._order_seed = seed, seed if shuffle else None
         saved: list[Any] = state or [0, 0, 0]
         epoch, window, self._taken, *carried = saved
         self._place: list[Any] = [epoch, window, *carried]

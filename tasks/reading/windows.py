@@ -25,6 +25,8 @@ _BYTES_PER_BUFFERED_EXAMPLE = 32 << 10
 # Up to this size, every host reads all pieces to get an exactly equal part.
 _SHARED_READ_BYTES = 1 << 30
 _OPEN_PIECES = 8
+# A split of this size is kept in memory, since opening it again for each epoch would cost more than its examples.
+_TINY_BYTES = 16 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Windows(Protocol):
     host: Host
     seeks: bool  # Whether starting at a late window costs no more than at the first.
 
+    @property
+    def tiny_pieces(self) -> list[Chunk]:
+        """A chunk for each piece, if the split is tiny and an epoch is one window of them; else none."""
+
     def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
         """An epoch's windows from number `start` on; shuffled unless `seed` is None."""
 
@@ -76,6 +82,10 @@ class IndexedWindows:
         per_example = min(total_bytes // int(self._starts[-1]), _BYTES_PER_BUFFERED_EXAMPLE)
         self._window_bytes = max(WINDOW_BYTES, buffer * per_example)
         self._fits_one_window = total_bytes <= self._window_bytes
+
+    @property
+    def tiny_pieces(self) -> list[Chunk]:
+        return [self._everything] if self._fits_one_window and self._blocks["bytes"].sum() <= _TINY_BYTES else []
 
     def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
         low, high = self.host.part(int(self._starts[-1]), epoch)
@@ -120,12 +130,31 @@ class PieceWindows:
         host: Host,
         window_examples: int | None = None,
         check_count: Callable[[int], None] | None = None,
+        may_keep: bool = True,
     ) -> None:
-        """`check_count` gets the number of rows after each epoch in which all pieces were read."""
+        """`check_count` gets the number of rows after each epoch in which all pieces were read.
+
+        `may_keep` says that a piece gives the same rows whenever it is read.
+        """
         self.schema, self.host = schema, host
         self._pieces, self._read, self._check_count = pieces, read, check_count
         self._window_examples = window_examples
         self._divides_pieces = host.count > 1 and total_bytes > _SHARED_READ_BYTES and len(pieces) >= host.count
+        self._is_tiny = may_keep and total_bytes <= _TINY_BYTES
+
+    @property
+    def tiny_pieces(self) -> list[Chunk]:
+        if not self._is_tiny or self._window_examples or any(len(parts) > 1 for parts in self._kept):
+            return []
+        pieces = [parts[0] if parts else chunks.empty(self.schema) for parts in self._kept]
+        if self._check_count:
+            self._check_count(sum(piece.num_rows for piece in pieces))
+        # A compressed file may hold much more than its size.
+        return pieces if sum(piece.nbytes for piece in pieces) < WINDOW_BYTES else []
+
+    @functools.cached_property
+    def _kept(self) -> list[list[Chunk]]:
+        return [list(self._read(piece)) for piece in self._pieces]
 
     def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
         parts = self._own_rows(epoch, seed)
@@ -137,7 +166,8 @@ class PieceWindows:
             yield shuffled(window, seed, epoch, number)
 
     def _own_rows(self, epoch: int, seed: int | None) -> Iterator[Chunk]:
-        pieces, host = self._pieces, self.host
+        pieces, host = self._kept if self._is_tiny else self._pieces, self.host
+        read: Callable[[Any], Iterator[Chunk]] = iter if self._is_tiny else self._read
         if self._divides_pieces:
             pieces, host = pieces[slice(*host.part(len(pieces), epoch))], Host()
         if seed is not None:
@@ -145,7 +175,7 @@ class PieceWindows:
             order = randomness.permutation(len(pieces), seed if host.count == 1 else 0, epoch, "pieces")
             pieces = [pieces[i] for i in order]
         rows = 0
-        for part in _interleaved(map(self._read, pieces), 1 if seed is None else _OPEN_PIECES):
+        for part in _interleaved(map(read, pieces), 1 if seed is None else _OPEN_PIECES):
             own = np.arange((host.turn(epoch) - rows) % host.count, part.num_rows, host.count)
             rows += part.num_rows
             yield part if host.count == 1 else part.take(own)

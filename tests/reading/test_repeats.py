@@ -1,0 +1,52 @@
+"""The shortcut for tiny tasks, against the general stream."""
+
+import itertools
+
+import seqio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tasks
+from tasks.reading import repeats
+from tasks.reading.pipeline import Pipeline, Request
+from tests import helpers
+
+FILES = st.lists(st.lists(st.text("abcdef", min_size=1, max_size=9), max_size=3), min_size=1, max_size=10).filter(any)
+NUMBERS = itertools.count()
+
+
+def taken(stream, counts):
+    """Each count's examples, and the state after them."""
+    results = []
+    for count in counts:
+        rows = []
+        while len(rows) < count and (part := stream.take(count - len(rows))) is not None:
+            rows += part.to_pylist()
+        results.append((rows, stream.state()))
+    return results
+
+
+@settings(max_examples=40)
+@given(FILES, st.booleans(), st.booleans(), st.sampled_from([3, None]), st.lists(st.integers(0, 70), min_size=2, max_size=4))  # fmt: skip
+def test_examples_and_states_are_those_of_the_general_stream(tool, monkeypatch, files, cached, shuffle, epochs, counts):
+    name = f"t{next(NUMBERS)}"
+    for number, lines in enumerate(files):
+        helpers.write(f"{name}/{number}.txt", lines)
+    tasks.register(task := tasks.Task(name, tasks.Text(f"{name}/*.txt"), vocabulary="bytes"))
+    if cached:
+        tool(f"--tasks={name}")
+    request = Request({"targets": 6}, use_cached=cached, shuffle=shuffle, num_epochs=epochs, count_trimmed=True)
+    quick = Pipeline(task, request)
+    assert isinstance(quick.stream(5), repeats.RepeatStream)
+    with monkeypatch.context() as patch:
+        patch.setattr("tasks.reading.windows._TINY_BYTES", 0)
+        expected = taken(Pipeline(task, request).stream(5), counts)
+    assert taken(quick.stream(5), counts) == expected
+    assert taken(quick.stream(5, expected[0][1]), counts[1:]) == expected[1:]
+
+
+def test_random_steps_still_differ_by_epoch():
+    steps = [seqio.preprocessors.tokenize, tasks.preprocessors.prefix_lm]
+    task = helpers.text_task("t", ["abcdefghijklmnop"], preprocessors=steps, output_features=["inputs", "targets"])
+    examples = task.get_dataset({"inputs": 16, "targets": 16}, num_epochs=30, seed=0)
+    assert len(set(helpers.texts(examples, "inputs"))) > 3
