@@ -13,7 +13,7 @@ import seqio
 import tensorflow as tf
 from absl import logging
 
-from tasks import loader_state, registry, seqio_private, tf_data, vocabularies
+from tasks import loader_state, registry, seqio_private, vocabularies
 from tasks.batching.datasets import Batch, concatenated, from_batches
 from tasks.batching.groups import Batcher, Group, Position, prefetched
 from tasks.batching.model_features import ModelFeatures
@@ -207,7 +207,7 @@ class Loader:
         return dataset
 
     def close(self) -> None:
-        """Stops the background threads. `get_state` and `counts` still work."""
+        """Stops the background thread. `get_state` and `counts` still work."""
         self._go_to(self._position, self._taken, self._counts())
         self._is_closed = True
 
@@ -230,12 +230,11 @@ class Loader:
     def _open(self) -> Iterator[Group]:
         state = self._position.stream
         if not self._in_tf_data:
-            return prefetched(self._batcher.groups(self._mix.stream(self._seed, state), self._position))
+            return prefetched(self._batcher, self._mix.stream(self._seed, state), self._position)
         dataset = self._mix.dataset(self._seed, self._sample_fn)
         if self._converter:
             dataset = self._converter(dataset, self._mix.request.sequence_length)
-        stream: tf_data.Stream = DatasetStream(dataset, state)
-        return prefetched(self._batcher.groups(stream, self._position))
+        return prefetched(self._batcher, DatasetStream(dataset, state), self._position)
 
     def _next_batch(self) -> Batch:
         if self._groups is None:

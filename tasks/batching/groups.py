@@ -7,7 +7,7 @@ slots have been delivered.
 import concurrent.futures
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from tasks.chunks import Chunk
 from tasks.mixing.stream import TASK
 from tasks.preprocessors.tokens import TRIMMED
 from tasks.reading.windows import Host
-
-T = TypeVar("T")
 
 # A group grows from the first size, for a quick first batch, to where its last row or batch no longer matters.
 _FIRST_TOKENS, _TOKENS, _MOST_TOKENS = 1 << 17, 1 << 20, 1 << 24
@@ -136,8 +134,24 @@ class Batcher:
                 wanted -= part.num_rows
 
 
-def prefetched(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each worked out on a background thread while the caller has the one before."""
+@dataclasses.dataclass
+class _Closable:
+    """A stream that can be made to end early."""
+
+    stream: tf_data.Stream
+    is_closed: bool = False
+
+    def take(self, limit: int) -> Chunk | None:
+        return None if self.is_closed else self.stream.take(limit)
+
+    def state(self) -> Any:
+        return self.stream.state()
+
+
+def prefetched(batcher: Batcher, stream: tf_data.Stream, start: Position) -> Iterator[Group]:
+    """The batcher's groups, each made on a background thread while the caller has the one before."""
+    closable = _Closable(stream)
+    items = batcher.groups(closable, start)
     pool = concurrent.futures.ThreadPoolExecutor(1, "taskcache-loader")
     try:
         pending = pool.submit(next, items, None)
@@ -145,6 +159,7 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
             pending = pool.submit(next, items, None)
             yield item
     finally:
+        closable.is_closed = True  # Nobody will ask for the group that is being filled.
         # The garbage collector may get here on the pool's own thread, which cannot wait for itself,
         # or at exit, when other modules' names are gone.
         try:  # noqa: SIM105

@@ -182,8 +182,8 @@ class Steps:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether all the steps are known, keep the features that they do not use, and are never random."""
-        return not any(is_opaque(step) or "turn" in _parameters(chunk_function(step)) for step in self.steps)
+        """Whether all the steps are known, and neither are random nor carry anything from chunk to chunk."""
+        return all(function and "turn" not in _parameters(function) for function in map(chunk_function, self.steps))
 
     def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
         """How many leading steps run on chunks of this schema, and the schema after them."""

@@ -1,5 +1,6 @@
 """A shortcut for a task of a few examples, of which one group of a loader holds thousands of epochs."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from tasks import chunks, randomness
 from tasks.chunks import Chunk
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.steps import Steps, is_opaque
 from tasks.reading.windows import Windows
 
 _MOST_EXAMPLES = 32
@@ -21,7 +22,13 @@ def applies(windows: Windows, steps: Steps) -> bool:
     if windows.host.count > 1 or not steps.is_repeatable or not (pieces := windows.tiny_pieces):
         return False
     is_few = 0 < sum(piece.num_rows for piece in pieces) <= _MOST_EXAMPLES
-    return is_few and steps.known_prefix(windows.schema)[0] == len(steps)
+    keeps_origin = not any(map(is_opaque, steps.steps[_renamings(steps) :]))
+    return is_few and keeps_origin and steps.known_prefix(windows.schema)[0] == len(steps)
+
+
+def _renamings(steps: Steps) -> int:
+    """How many of the first steps are `rekey`, the one known step that drops the features it does not use."""
+    return len(list(itertools.takewhile(is_opaque, steps.steps)))
 
 
 class RepeatStream:
@@ -32,8 +39,9 @@ class RepeatStream:
         self._seed, self._epochs = seed, epochs
         self._piece_count = len(pieces)
         self._piece_of = np.repeat(np.arange(len(pieces)), [piece.num_rows for piece in pieces])
-        numbered = chunks.with_columns(chunks.concat(pieces), {_ORIGIN: pa.array(np.arange(len(self._piece_of)))})
-        finished = steps.on_chunk(numbered, 0)
+        renamed = steps[: _renamings(steps)].on_chunk(chunks.concat(pieces), 0)
+        numbered = chunks.with_columns(renamed, {_ORIGIN: pa.array(np.arange(renamed.num_rows))})
+        finished = steps[_renamings(steps) :].on_chunk(numbered, 0)
         # How many finished examples each of the source's has become.
         self._counts = np.bincount(finished.column(_ORIGIN).to_numpy())
         self._examples = finished.drop_columns([_ORIGIN])

@@ -1,5 +1,6 @@
 """The shortcut for tiny tasks, against the general stream."""
 
+import functools
 import itertools
 
 import seqio
@@ -32,7 +33,9 @@ def test_examples_and_states_are_those_of_the_general_stream(tool, monkeypatch, 
     name = f"t{next(NUMBERS)}"
     for number, lines in enumerate(files):
         helpers.write(f"{name}/{number}.txt", lines)
-    tasks.register(task := tasks.Task(name, tasks.Text(f"{name}/*.txt"), vocabulary="bytes"))
+    task = tasks.Task(name, tasks.Text(f"{name}/*.txt"), vocabulary="bytes")
+    rekeys = [functools.partial(seqio.preprocessors.rekey, key_map={"targets": "targets"})] * (len(files) % 2)
+    tasks.register(task := task.replace(preprocessors=[*rekeys, *task.preprocessors]))
     if cached:
         tool(f"--tasks={name}")
     request = Request({"targets": 6}, use_cached=cached, shuffle=shuffle, num_epochs=epochs, count_trimmed=True)
