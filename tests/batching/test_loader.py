@@ -1,6 +1,7 @@
 import itertools
 import json
 import threading
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -370,3 +371,22 @@ def test_another_converter_sees_every_feature_and_its_empty_batches_keep_their_s
     text_task("t", ["x"])
     (batch,) = Loader("t", {"targets": 16}, Watching(), batch_size=8, shard_info=seqio.ShardInfo(1, 2), **ONCE)
     assert batch["decoder_loss_weights"].tolist() == [[0] * 16] * 8
+
+
+def test_closing_does_not_wait_for_the_next_group():
+    """The first group is about 1,300 of these examples, and the second 2,600."""
+    lines = itertools.count()
+
+    def endless():
+        for line in lines:
+            time.sleep(0.003 * (line > 1600))
+            yield {"targets": [5] * 100}
+
+    def read(split, shuffle_files):
+        return tf.data.Dataset.from_generator(endless, output_signature={"targets": tf.TensorSpec([None], tf.int32)})
+
+    features = {"targets": seqio.Feature(seqio.PassThroughVocabulary(256), add_eos=False)}
+    task = tasks.Task("t", seqio.FunctionDataSource(read, ["train"]), features, [])
+    with Loader(task, {"targets": 100}, LM(), shuffle=False, num_epochs=1) as loader:
+        next(loader)
+    assert next(lines) < 3200
