@@ -119,6 +119,16 @@ def appended(column: pa.Array, value: int) -> pa.Array:
     return _as_strings(column, lambda strings, dtype: joined([strings, dtype.type(value).tobytes()]))
 
 
+def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:
+    """A column of lists with the first `counts[i]` items of each."""
+    runs = np.stack([counts, np.diff(column.offsets.to_numpy()) - counts], axis=1).ravel()
+    is_head = np.tile([True, False], len(counts))
+    if not is_tokens(column.type):
+        return pa.LargeListArray.from_arrays(offsets_of(counts), column.flatten().filter(np.repeat(is_head, runs)))
+    halves = pa.LargeListArray.from_arrays(offsets_of(runs), column.flatten())
+    return _as_strings(halves, lambda strings, _: strings.filter(is_head))
+
+
 def take(chunk: Chunk, indexes: np.ndarray) -> Chunk:
     """`chunk.take`, several times faster on tokens."""
     if len(indexes) < 16:

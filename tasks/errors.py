@@ -13,7 +13,7 @@ class PassingError(TaskcacheError):
 
 
 class NeedsBuildError(TaskcacheError):
-    """A run of the tool would mend it. The message's first line gives the cause, and the next the command."""
+    """A run of the tool would mend it. The message's first line gives the cause."""
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -199,7 +199,7 @@ class Loader:
             return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
         signature = {name: spec(np.asarray(array)) for name, array in first.items()}
-        # The first pass goes on with the probe.
+        # The first pass goes on with the probe. Passes may start at once, and only one can pop it.
         begun = {0: itertools.chain([first], probe)}
         size = sum(array.nbytes for array in first.values())
         dataset = from_batches(lambda: begun.pop(0, None) or origin._copy(), signature, size)

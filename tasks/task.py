@@ -144,12 +144,16 @@ class _Stats(dict[str, int]):
 
     def __missing__(self, key: str) -> int:
         if key.endswith(stats.CHARS) and not stats.has_characters(self):
-            raise _MissingStatError(f"'{self._name}' was cached without character counts.\nAdd them:  {self._command}")
+            raise _NoCharactersError(f"'{self._name}' was cached without character counts.\nAdd them:  {self._command}")
         raise _MissingStatError(f"The stats of '{self._name}' have no '{key}', only {sorted(self)}.")
 
 
-class _MissingStatError(NeedsBuildError, KeyError):
+class _MissingStatError(TaskcacheError, KeyError):
     __str__ = TaskcacheError.__str__  # KeyError's would print the message in quotes.
+
+
+class _NoCharactersError(_MissingStatError, NeedsBuildError):
+    pass
 
 
 @seqio.map_over_dataset

@@ -19,7 +19,7 @@ from tasks.tf_private import map_inline
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
 # Each call from tf.data into Python takes about a millisecond, and a checkpoint holds what it fetched.
-_EXAMPLES_PER_CALL, _BYTES_PER_CALL = 4096, 2 << 20
+_EXAMPLES_PER_CALL, _BYTES_PER_CALL, _TAKES_PER_CALL = 4096, 2 << 20, 8
 # Not for parallelism: with many calls queued, a map does not wake a thread for each example.
 CALLS_IN_FLIGHT = 128
 _SHAPE = "\0shape"
@@ -189,8 +189,10 @@ def map_chunks(dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk]
 
 def _take_some(stream: Stream) -> Chunk | None:
     """One call's worth of examples, however large they are and however the stream cuts them."""
-    parts, rows, size, wanted = [], 0, 1, 8
-    while wanted > rows // 4 and (part := stream.take(wanted)) is not None:
+    parts: list[Chunk] = []
+    rows, size, wanted = 0, 1, 8
+    # A stream that gives little at a time may be slow, and must not hold up its first example for long.
+    while len(parts) < _TAKES_PER_CALL and wanted > rows // 4 and (part := stream.take(wanted)) is not None:
         parts.append(part)
         rows, size = rows + part.num_rows, size + part.nbytes
         wanted = min(_EXAMPLES_PER_CALL, rows * _BYTES_PER_CALL // size) - rows

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops
 
 
@@ -23,9 +24,11 @@ class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
         super().__init__(dataset, dataset._variant_tensor)
         self._calls = calls
 
-    def map(self, map_func: Callable[..., Any], num_parallel_calls: int | None = None, **options: Any) -> Any:
+    def map(
+        self, map_func: Callable[..., Any], num_parallel_calls: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         calls = self._calls if num_parallel_calls == tf.data.AUTOTUNE else num_parallel_calls
-        return self._input_dataset.map(map_func, calls, **options)
+        return self._input_dataset.map(map_func, calls, *args, **kwargs)
 
 
 def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -43,7 +46,7 @@ class _DictDataset(dataset_ops.UnaryUnchangedStructureDataset):
     def __iter__(self) -> iterator_ops.OwnedIterator:
         if not tf.executing_eagerly():
             return super().__iter__()
-        with tf.compat.v1.colocate_with(self._variant_tensor):
+        with ops.colocate_with(self._variant_tensor):
             return _DictIterator(self)
 
     def as_numpy_iterator(self) -> dataset_ops.NumpyIterator:

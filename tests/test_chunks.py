@@ -22,3 +22,12 @@ def test_take(rows, kind, places):
     chunk = pa.record_batch({"ids": pa.array(rows, pa.large_list(kind)), "number": range(len(rows))}).slice(1)
     indexes = np.array(places) % chunk.num_rows
     assert chunks.take(chunk, indexes).to_pylist() == [{"ids": rows[i + 1], "number": i + 1} for i in indexes]
+
+
+@given(ROWS, TYPES | st.just(pa.float32()), st.integers(0, 4))
+def test_heads(rows, kind, length):
+    column = pa.array(rows, pa.large_list(kind)).slice(1)
+    result = chunks.heads(column, np.minimum(column.value_lengths().to_numpy(), length))
+    expected = pa.array([row[:length] for row in rows[1:]], pa.large_list(kind))
+    assert result == expected
+    assert result.nbytes == expected.nbytes  # A mixture's rates, and so its saved states, depend on it.

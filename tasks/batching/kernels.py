@@ -1,8 +1,16 @@
-"""The loops that NumPy cannot express. Importing this imports Numba, so only batching does, when it runs."""
+"""The loops that NumPy cannot express. Importing this imports Numba, so only a running loader does."""
 
 import numpy as np
 
 from tasks.compiling import compiled
+
+# Where an example goes, where its two parts are among their features' ids, and how many first tokens have no loss.
+EXAMPLE = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("place", "length", "segment", "first_start", "first_length", "last_start", "unscored")
+    ]
+)
 
 
 @compiled
@@ -69,8 +77,7 @@ def lay_out(
 
     Args:
         ids: the two features that are joined in the sequence.
-        examples: for each, its place, its segment id, how many of its tokens have no loss, and then the start and
-            length of its part of each feature.
+        examples: an `EXAMPLE` for each.
         origin: the place at which the batch starts.
         width: the length of a row.
         bos_id: what the shifted tokens start with.
@@ -81,26 +88,25 @@ def lay_out(
     """
     tokens, shifted, weights, causal, segments, positions = planes
     out[:] = 0
-    for example in range(len(examples)):
-        place, segment, unscored, first_start, first_length, second_start, second_length = examples[example]
-        at, length = place - origin, first_length + second_length
-        _copy(ids[0][first_start:], first_length, out[tokens, at:])
-        _copy(ids[1][second_start:], second_length, out[tokens, at + first_length :])
+    for example in examples:
+        at, length, first_length = example["place"] - origin, example["length"], example["first_length"]
+        _copy(ids[0][example["first_start"] :], first_length, out[tokens, at:])
+        _copy(ids[1][example["last_start"] :], length - first_length, out[tokens, at + first_length :])
         if weights >= 0:
-            _count(1, 0, length - unscored, out[weights, at + unscored :])
+            _count(1, 0, length - example["unscored"], out[weights, at + example["unscored"] :])
         if causal >= 0:
             _count(1, 0, min(first_length + 1, length), out[causal, at:])
         if segments >= 0:
-            _count(segment, 0, length, out[segments, at:])
+            _count(example["segment"], 0, length, out[segments, at:])
             _count(0, 1, length, out[positions, at:])
     size = out.shape[1]
     if shifted >= 0 and size:
         _copy(out[tokens], size - 1, out[shifted, 1:])
         out[shifted, ::width] = bos_id
         # In a packed row, BOS also follows the last example.
-        for example in range(len(examples) if packs else 0):
-            end = examples[example, 0] - origin + examples[example, 4] + examples[example, 6]
-            if end < size:
+        for example in examples:
+            end = example["place"] - origin + example["length"]
+            if packs and end < size:
                 out[shifted, end] = bos_id
 
 

@@ -89,16 +89,15 @@ class ModelFeatures:
         origins = chunks.offsets_of(widths * arrangement.heights)
         slot = np.repeat(np.arange(len(arrangement)), np.diff(bounds))
         rank = np.arange(len(examples)) - bounds[slot]
-        table = np.zeros((len(examples), 7), np.int64)  # As `lay_out` takes it.
-        ids = []
-        for part, name in enumerate(names):
-            values, offsets = chunks.rows(group.column(name))
-            table[:, 3 + 2 * part], table[:, 4 + 2 * part] = offsets[examples], self._lengths(group, name)[examples]
-            ids.append(values)
-        before = chunks.offsets_of(table[:, 4] + table[:, 6])
-        table[:, 0] = origins[slot] + (before[:-1] - before[bounds[slot]] if self.pack else rank * widths[slot])
-        table[:, 1] = rank + 1
-        table[:, 2] = table[:, 4] * (len(names) > 1 and self.loss_on_targets_only)
+        first_ids, first_offsets = chunks.rows(group.column(names[0]))
+        last_ids, last_offsets = chunks.rows(group.column(names[-1]))
+        parts = [self._lengths(group, name)[examples] for name in names]
+        table = np.empty(len(examples), kernels.EXAMPLE)
+        table["first_start"], table["last_start"] = first_offsets[examples], last_offsets[examples]
+        table["first_length"], table["length"], table["segment"] = parts[0], sum(parts), rank + 1
+        table["unscored"] = parts[0] * (len(names) > 1 and self.loss_on_targets_only)
+        before = chunks.offsets_of(table["length"])
+        table["place"] = origins[slot] + (before[:-1] - before[bounds[slot]] if self.pack else rank * widths[slot])
         decodes = side == "decoder"
         is_wanted = {
             "decoder_target_tokens" if decodes else "encoder_input_tokens": True,
@@ -116,7 +115,7 @@ class ModelFeatures:
             height, width = rows[stop] - rows[start], widths[start]
             out = chunks.allocate(len(keys) * height * width, np.int32).reshape(len(keys), height * width)
             own = table[bounds[start] : bounds[stop]]
-            kernels.lay_out((ids[0], ids[-1]), own, origins[start], width, self.bos_id, self.pack, planes, out)
+            kernels.lay_out((first_ids, last_ids), own, origins[start], width, self.bos_id, self.pack, planes, out)
             return dict(zip(keys, out.reshape(len(keys), height, width), strict=True))
 
         return slicer

@@ -195,9 +195,7 @@ def _cut(chunk: Chunk, name: str, length: int) -> Chunk:
     if lengths.max(initial=0) <= length:
         return chunk
     kept = np.minimum(lengths, length)
-    heads_and_tails = chunks.offsets_of(np.stack([kept, lengths - kept], axis=1).ravel())
-    parts = pa.record_batch({name: pa.LargeListArray.from_arrays(heads_and_tails, column.flatten())})
-    changed = chunks.columns_of(chunks.take(parts, np.arange(0, parts.num_rows, 2)))
+    changed = {name: chunks.heads(column, kept)}
     if TRIMMED in chunk.schema.names:
         changed[TRIMMED] = pa.array(chunk.column(TRIMMED).to_numpy() + lengths - kept)
     return chunks.with_columns(chunk, changed)

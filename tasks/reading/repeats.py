@@ -17,13 +17,13 @@ _BYTES_PER_TAKE = 1 << 20
 _ORIGIN = "\0origin"
 
 
-def applies(windows: Windows, steps: Steps) -> bool:
-    """Whether every epoch is one small window of the same finished examples."""
-    if windows.host.count > 1 or not steps.is_repeatable or not (pieces := windows.tiny_pieces):
-        return False
+def repeated_pieces(windows: Windows, steps: Steps) -> list[Chunk]:
+    """The split's pieces, if every epoch is one small window of the same finished examples; else none."""
+    if windows.host.count > 1 or not steps.is_repeatable or any(map(is_opaque, steps.steps[_renamings(steps) :])):
+        return []
+    pieces = windows.tiny_pieces()
     is_few = 0 < sum(piece.num_rows for piece in pieces) <= _MOST_EXAMPLES
-    keeps_origin = not any(map(is_opaque, steps.steps[_renamings(steps) :]))
-    return is_few and keeps_origin and steps.known_prefix(windows.schema)[0] == len(steps)
+    return pieces if is_few and steps.known_prefix(windows.schema)[0] == len(steps) else []
 
 
 def _renamings(steps: Steps) -> int:
@@ -63,7 +63,7 @@ class RepeatStream:
         return [epoch, 0, self._taken - epoch * self._examples.num_rows]
 
     def _orders(self, epochs: range) -> np.ndarray:
-        """A row of indexes into the finished examples for each epoch."""
+        """A row of the finished examples for each epoch. The labels are those of `WindowStream` and its windows."""
         size = self._examples.num_rows
         if (seed := self._seed) is None:
             return np.tile(np.arange(size), (len(epochs), 1))

@@ -28,8 +28,8 @@ def open_windows(
 ) -> tf_data.Stream:
     """The stream of a task's windows."""
     seed = randomness.seed_of(seed, name, windows.host.index)
-    if epochs != 1 and repeats.applies(windows, steps):
-        return repeats.RepeatStream(windows.tiny_pieces, steps, seed if shuffle else None, epochs, state)
+    if epochs != 1 and (pieces := repeats.repeated_pieces(windows, steps)):
+        return repeats.RepeatStream(pieces, steps, seed if shuffle else None, epochs, state)
     return WindowStream(name, windows, steps, shuffle, seed, epochs, state)
 
 

@@ -57,7 +57,6 @@ class Windows(Protocol):
     host: Host
     seeks: bool  # Whether starting at a late window costs no more than at the first.
 
-    @property
     def tiny_pieces(self) -> list[Chunk]:
         """A chunk for each piece, if the split is tiny and an epoch is one window of them; else none."""
 
@@ -83,7 +82,6 @@ class IndexedWindows:
         self._window_bytes = max(WINDOW_BYTES, buffer * per_example)
         self._fits_one_window = total_bytes <= self._window_bytes
 
-    @property
     def tiny_pieces(self) -> list[Chunk]:
         return [self._everything] if self._fits_one_window and self._blocks["bytes"].sum() <= _TINY_BYTES else []
 
@@ -142,7 +140,6 @@ class PieceWindows:
         self._divides_pieces = host.count > 1 and total_bytes > _SHARED_READ_BYTES and len(pieces) >= host.count
         self._is_tiny = may_keep and total_bytes <= _TINY_BYTES
 
-    @property
     def tiny_pieces(self) -> list[Chunk]:
         if not self._is_tiny or self._window_examples or any(len(parts) > 1 for parts in self._kept):
             return []
