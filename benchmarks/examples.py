@@ -74,6 +74,6 @@ def run() -> None:
         ("tiny, the first example", first_example, "tiny"),
         ("gcide, the first example", first_example, "gcide"),
     ):
-        ours, theirs = harness.in_turns(*call)
+        ours, theirs = harness.both_ways(*call)
         # Hosts get other examples from each side.
         harness.compare(label, ours, "seqio", theirs, same=call != [on_many_hosts])

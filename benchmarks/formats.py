@@ -32,12 +32,10 @@ def write_formats() -> tuple[float, None]:
 
 def run() -> None:
     harness.call(write_formats)
-    text = harness.call(throughput.build, "Text", inputs.repeated(10, 1), inputs.GPT2, [], 1)
+    text = harness.call(throughput.build, "Text", inputs.repeated(10, 1), inputs.GPT2, [])
     cases = {"a.csv": "Table", "a.tsv": "Table", "a.jsonl": "JsonLines", "a.parquet": "Parquet", "a.txt.gz": "Text"}
     for pattern, kind in {
         **{f"corpus/formats/{name}": kind for name, kind in cases.items()},
         inputs.repeated(10, 6000): "Text",
     }.items():
-        harness.compare(
-            pattern, harness.call(throughput.build, kind, pattern, inputs.GPT2, [], 1), "one text file", text
-        )
+        harness.compare(pattern, harness.call(throughput.build, kind, pattern, inputs.GPT2, []), "one text file", text)

@@ -50,9 +50,12 @@ def import_library() -> None:
 
 
 def timed(work: Callable[[], Any], times: int = 10, patience: float = 3) -> tuple[float, Any]:
-    """The shortest of some runs, and the last result. No run starts after `patience` seconds."""
+    """The shortest of some runs, and the last result. No run starts after `patience` seconds.
+
+    A first run is cold, so one of up to four times that is followed by a second.
+    """
     runs: list[float] = []
-    while len(runs) < times and sum(runs) < patience:
+    while len(runs) < times and sum(runs) < patience * (4 if len(runs) == 1 else 1):
         start = time.perf_counter()
         result = work()
         runs.append(time.perf_counter() - start)
@@ -63,13 +66,17 @@ def best(measure: Callable[[], Timing], times: int) -> Timing:
     return min((measure() for _ in range(times)), key=lambda timing: timing.seconds)
 
 
-def in_turns(function: Callable[..., Any], *arguments: Any) -> tuple[Timing, Timing]:
-    """Our side and seqio's. Short ones run twice, in turns, because a machine's speed drifts."""
-    rounds: list[list[Timing]] = []
-    while not rounds or (len(rounds) < 2 and rounds[0][1].seconds < 8):
-        rounds.append([call(function, *arguments, way) for way in ("ours", "seqio")])
-    ours, theirs = (min(side, key=lambda timing: timing.seconds) for side in zip(*rounds, strict=True))
-    return ours, theirs
+def in_turns(ours: Callable[[], Timing], theirs: Callable[[], Timing], patience: float = 8) -> list[Timing]:
+    """Each side's best. If theirs takes under `patience` seconds both run again, because a machine's speed drifts."""
+    rounds = [(ours(), theirs())]
+    if rounds[0][1].seconds < patience:
+        rounds.append((ours(), theirs()))
+    return [min(side, key=lambda timing: timing.seconds) for side in zip(*rounds, strict=True)]
+
+
+def both_ways(function: Callable[..., Any], *arguments: Any) -> list[Timing]:
+    """Calls a function whose last argument is "ours" or "seqio"."""
+    return in_turns(lambda: call(function, *arguments, "ours"), lambda: call(function, *arguments, "seqio"))
 
 
 def compare(label: str, ours: Timing, peer: str, theirs: Timing, same: bool = True) -> None:

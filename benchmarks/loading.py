@@ -142,5 +142,5 @@ def run() -> None:
             harness.compare("gcide, Loader", ours, "Grain", harness.call(read_with_grain))
             harness.compare("gcide, Loader", ours, "read and parse", harness.call(read_files, case), same=False)
         harness.compare(f"{case}, as_dataset", harness.call(read_batches, case, "as_dataset"), "seqio", theirs)
-        ours, theirs = harness.in_turns(read_examples, case)
+        ours, theirs = harness.both_ways(read_examples, case)
         harness.compare(f"{case}, get_dataset", ours, "seqio", theirs)

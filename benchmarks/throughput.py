@@ -97,7 +97,9 @@ def run() -> None:
     harness.compare("T5, 80 files", timing, "sentencepiece", bare)
     harness.compare("T5, --enable_char_counts", ours(many, inputs.T5, "--enable_char_counts"), "without", timing)
     for label, *job in (("GPT-2", many, inputs.GPT2), ("XLM-R on CJK", cjk, inputs.XLMR)):
-        timing = ours(*job)
-        harness.compare(label, timing, "datasets", harness.call(hugging_face, *job))
+        timing, theirs = harness.in_turns(
+            lambda job=job: ours(*job), lambda job=job: harness.call(hugging_face, *job), 30
+        )
+        harness.compare(label, timing, "datasets", theirs)
         harness.compare(label, timing, "tokenizers", harness.call(bare_tokenizers, *job))
         harness.compare(f"{label}, --enable_char_counts", ours(*job, "--enable_char_counts"), "without", timing)

@@ -5,7 +5,7 @@ record batches.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -60,31 +60,31 @@ def overlapping(runs: Sequence[Run], low: int, high: int) -> list[Run]:
 
 def merged(runs: Sequence[Run], low: int, high: int) -> tuple[np.ndarray, pa.Array]:
     """The keys in `[low, high)` in order, and their records. One file is open at a time."""
-    pieces = [piece for run in overlapping(runs, low, high) for piece in _read(run, low, high)]
-    if not pieces:
-        return np.zeros(0, np.int64), pa.array([], chunks.TEXT)
-    keys = np.concatenate([keys for keys, _ in pieces])
-    records = pa.concat_arrays([records for _, records in pieces])
+    pieces = [_read(run, low, high) for run in overlapping(runs, low, high)]
+    keys = np.concatenate([np.zeros(0, np.int64), *(keys for keys, _ in pieces)])
+    if not len(keys):
+        return keys, pa.array([], chunks.TEXT)
+    records = pa.concat_arrays([part for _, records in pieces for part in records.chunks])
     del pieces
     order = np.argsort(keys, kind="stable")
     return keys[order], records.take(order)
 
 
-def _read(run: Run, low: int, high: int) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def _read(run: Run, low: int, high: int) -> tuple[np.ndarray, pa.ChunkedArray]:
     low, last = low - run.shift, high - 1 - run.shift
-    firsts, places = np.frombuffer(_bytes(run, 0, 16 * (run.parts + 1)), "<i8").reshape(-1, 2).T
+    firsts, places = _bytes(run, 0, 16 * (run.parts + 1)).view("<i8").reshape(-1, 2).T
     start = max(0, int(np.searchsorted(firsts[:-1], low, side="left")) - 1)
     stop = int(np.searchsorted(firsts[:-1], last, side="right"))
     data = pa.py_buffer(_bytes(run, int(places[start]), int(places[stop] - places[start])))
-    for part in range(start, stop):
-        table = pa.ipc.read_record_batch(data.slice(places[part] - places[start]), _SCHEMA)
-        keys = table.column(0).to_numpy()
-        begin, end = np.searchsorted(keys, low, side="left"), np.searchsorted(keys, last, side="right")
-        yield keys[begin:end] + run.shift, table.column(1).slice(begin, end - begin)
+    parts = [pa.ipc.read_record_batch(message, _SCHEMA) for message in pa.ipc.MessageReader.open_stream(data)]
+    table = pa.Table.from_batches(parts, _SCHEMA)
+    keys = table.column(0).to_numpy()
+    begin, end = np.searchsorted(keys, low, side="left"), np.searchsorted(keys, last, side="right")
+    return keys[begin:end] + run.shift, table.column(1).slice(begin, end - begin)
 
 
-def _bytes(run: Run, start: int, size: int) -> bytes:
-    data = storage.read(run.path, start, size)
+def _bytes(run: Run, start: int, size: int) -> np.ndarray:
+    data = storage.read_into(chunks.allocate(size, np.uint8), run.path, start)
     if len(data) != size:
         raise TaskcacheError(f"The temporary file {run.path} is shorter than it was written. Run the command again.")
     return data
