@@ -86,20 +86,27 @@ def hugging_face(pattern: str, vocabulary: str) -> tuple[float, int]:
     return min(measure(lambda encoding: encoding.ids), measure(lambda encoding: np.from_dlpack(encoding.ids_dlpack)))
 
 
-def run() -> None:
-    def ours(pattern: str, vocabulary: str, *flags: str) -> harness.Timing:
-        return harness.call(build, "Text", pattern, vocabulary, flags)
+def ours(pattern: str, vocabulary: str, *flags: str) -> harness.Timing:
+    return harness.call(build, "Text", pattern, vocabulary, flags)
 
+
+def counting(label: str, *job: str) -> None:
+    counted, plain = harness.in_turns(lambda: ours(*job, "--enable_char_counts"), lambda: ours(*job), 30)
+    harness.compare(f"{label}, --enable_char_counts", counted, "without", plain)
+
+
+def against_hugging_face(label: str, *job: str) -> None:
+    timing, theirs = harness.in_turns(lambda: ours(*job), lambda: harness.call(hugging_face, *job), 30)
+    harness.compare(label, timing, "datasets", theirs)
+    harness.compare(label, timing, "tokenizers", harness.call(bare_tokenizers, *job))
+
+
+def run() -> None:
     one, many, cjk = inputs.repeated(10, 1), inputs.repeated(10, 80), inputs.repeated(10, 80, "cjk")
     timing, bare = ours(one, inputs.T5), harness.call(bare_sentencepiece, many)
     harness.compare("T5, one file", timing, "sentencepiece", bare)
-    timing = ours(many, inputs.T5)
-    harness.compare("T5, 80 files", timing, "sentencepiece", bare)
-    harness.compare("T5, --enable_char_counts", ours(many, inputs.T5, "--enable_char_counts"), "without", timing)
+    harness.compare("T5, 80 files", ours(many, inputs.T5), "sentencepiece", bare)
+    counting("T5", many, inputs.T5)
     for label, *job in (("GPT-2", many, inputs.GPT2), ("XLM-R on CJK", cjk, inputs.XLMR)):
-        timing, theirs = harness.in_turns(
-            lambda job=job: ours(*job), lambda job=job: harness.call(hugging_face, *job), 30
-        )
-        harness.compare(label, timing, "datasets", theirs)
-        harness.compare(label, timing, "tokenizers", harness.call(bare_tokenizers, *job))
-        harness.compare(f"{label}, --enable_char_counts", ours(*job, "--enable_char_counts"), "without", timing)
+        against_hugging_face(label, *job)
+        counting(label, *job)
