@@ -103,11 +103,11 @@ def lay_out(
     if shifted >= 0 and size:
         _copy(out[tokens], size - 1, out[shifted, 1:])
         out[shifted, ::width] = bos_id
-        # In a packed row, BOS also follows the last example.
-        for example in examples:
-            end = example["place"] - origin + example["length"]
-            if packs and end < size:
-                out[shifted, end] = bos_id
+        if packs:  # BOS also follows a row's last example.
+            for example in examples:
+                end = example["place"] - origin + example["length"]
+                if end < size:
+                    out[shifted, end] = bos_id
 
 
 @compiled

@@ -35,9 +35,6 @@ class Messages:
         offsets = chunks.offsets_of(list(map(len, messages)))
         return cls(np.frombuffer(bytearray().join(messages), np.uint8), np.stack([offsets[:-1], offsets[1:]], axis=1))
 
-    def __len__(self) -> int:
-        return len(self.spans)
-
     def __getitem__(self, which: np.ndarray) -> "Messages":
         return Messages(self.data, self.spans.take(which, axis=0))
 

@@ -247,8 +247,7 @@ class Steps:
                 try:
                     dataset = self._with_arguments(step)(dataset)
                 except TypeError as error:
-                    # Python's own message names the class: "'_MapDataset' object is not subscriptable".
-                    if type(dataset).__name__ in str(error):
+                    if "Dataset" in str(error):
                         error.add_note("A step gets a whole dataset. For one example, use @seqio.map_over_dataset.")
                     raise
         return dataset
