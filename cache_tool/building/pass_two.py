@@ -91,13 +91,13 @@ class ShardJob(Job):
     def _write(self) -> list[tuple[int, int, int, int]]:
         blocks = []
         written = 0
-        with storage.writing(self.shard) as file:
+        with storage.writing(self.shard) as append:
             for low, high in itertools.pairwise(even_bounds(self.low, self.high, max(1, -(-self.size // SLICE_BYTES)))):
                 data, offsets = chunks.text_bytes(runs.merged(self.sources, low, high)[1])
+                append(data.data)
                 cuts = runs.cuts(offsets, max(_BLOCK_BYTES, self.size // _BLOCKS_PER_SHARD))
                 for start, stop in itertools.pairwise(cuts.tolist()):
-                    block = data[offsets[start] : offsets[stop]].tobytes()
-                    file.write(block)
+                    block = data[offsets[start] : offsets[stop]].data
                     blocks.append((written, len(block), stop - start, zlib.crc32(block)))
                     written += len(block)
         return blocks

@@ -41,10 +41,10 @@ def write(path: str, keys: np.ndarray, records: pa.Array) -> Run:
     parts = [table.slice(start, stop - start).serialize() for start, stop in zip(bounds, bounds[1:], strict=False)]
     places = chunks.offsets_of([part.size for part in parts]) + 16 * len(bounds)
     header = np.stack([np.append(keys[bounds[:-1]], keys[-1]), places], axis=1).astype("<i8")
-    with storage.writing(path) as file:
-        file.write(header.tobytes())
+    with storage.writing(path) as append:
+        append(header.tobytes())
         for start in range(0, len(parts), 16):
-            file.write(b"".join(parts[start : start + 16]))
+            append(b"".join(parts[start : start + 16]))
     return Run(path, len(keys), int(offsets[-1]), len(parts), int(keys[0]), int(keys[-1]))
 
 

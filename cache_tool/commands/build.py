@@ -195,7 +195,7 @@ def _refresh(decision: _Decision, root: str, values: flags.FlagValues) -> None:
         return
     workspace = Workspace(root, task.name)
     # A cache in a folder that cannot be written is good all the same.
-    with contextlib.suppress(*(() if uncounted else (tf.errors.OpError,))), workspace.lock.held():
+    with contextlib.suppress(*(() if uncounted else (tf.errors.OpError, PassingError))), workspace.lock.held():
         workspace.recover()
         cache = Cache(root, task.name)
         for split in uncounted:

@@ -42,7 +42,9 @@ def records(chunk: Chunk) -> pa.Array:
 def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
     """One entry of the map `Features.feature`; `bounds` gives each example's part of `values`."""
     if values.type == chunks.TEXT:
-        feature = _field(_BYTES_LIST, [chunks.grouped(chunks.joined(_field(_FIRST, [values])), bounds)])
+        strings = _field(_FIRST, [values])
+        is_one_each = (np.diff(bounds) == 1).all()
+        feature = _field(_BYTES_LIST, strings if is_one_each else [chunks.grouped(chunks.joined(strings), bounds)])
     elif pa.types.is_floating(values.type):
         floats = values.to_numpy().astype("<f4", copy=False)
         feature = _field(_FLOAT_LIST, _field(_FIRST, [chunks.from_text_bytes(floats, bounds * 4)]))

@@ -5,13 +5,13 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
 
-from tasks.errors import TaskcacheError
+from tasks.errors import PassingError, TaskcacheError
 
 
 def read(path: str, start: int = 0, size: int = -1) -> bytes:
@@ -33,26 +33,39 @@ def read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
         data = read(path, start, len(buffer))
         buffer.data[: len(data)] = data
         return buffer[: len(data)]
-    # A quarter of the time of gfile, which reads ahead and copies twice.
-    with open(path, "rb") as file:
+    with _local(path, "read") as file:
         file.seek(start)
-        return buffer[: file.readinto(buffer.data)]
+        return buffer[: file.readinto(buffer.data)]  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[tf.io.gfile.GFile]:
-    """A file that appears whole or not at all, also when two workers write it."""
+def writing(path: str) -> Iterator[Callable[[Any], object]]:
+    """A function that appends a buffer. The file appears whole or not at all, also when two workers write it."""
     aside = f"{path}-{uuid.uuid4().hex}.tmp"
-    with tf.io.gfile.GFile(aside, "wb") as file:
-        file.write(b"")  # gfile creates a file on the first write.
-        yield file
+    if "://" in path:
+        with tf.io.gfile.GFile(aside, "wb") as file:
+            file.write(b"")  # gfile creates a file on the first write.
+            yield lambda data: file.write(bytes(data))
+    else:
+        with _local(aside, "write") as file:
+            yield file.write
     tf.io.gfile.rename(aside, path, overwrite=True)
+
+
+@contextlib.contextmanager
+def _local(path: str, verb: str) -> Iterator[BinaryIO]:
+    """For shards and runs, gfile is slow: it copies the bytes twice, and keeps the GIL while it writes."""
+    try:
+        with open(path, "rb" if verb == "read" else "wb") as file:
+            yield file  # type: ignore[misc]
+    except OSError as error:
+        raise PassingError(f"Cannot {verb} the cache file {path}: {error.strerror}") from None
 
 
 def write(path: str, data: bytes) -> None:
     """Writes a whole file."""
-    with writing(path) as file:
-        file.write(data)
+    with writing(path) as append:
+        append(data)
 
 
 def read_json(path: str) -> Any:

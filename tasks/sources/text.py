@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tasks import chunks
 from tasks.chunks import Chunk
@@ -61,23 +63,23 @@ class Text(LineSource):
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         if self.whole_files:
-            batches: Iterator[list[bytes]] = iter([self._document(piece, bad_rows)])
-        else:
-            batches = (self._lines(block, bad_rows) for block in self._blocks(piece))
-        for texts in batches:
-            column = pa.array([text for text in texts if text and not text.isspace()], chunks.TEXT)
-            yield pa.record_batch({self.feature: column})
+            if (text := self._document(piece, bad_rows)).strip():
+                yield pa.record_batch({self.feature: pa.array([text], chunks.TEXT)})
+            return
+        for block in self._blocks(piece):
+            yield pa.record_batch({self.feature: _filled_lines(self._decodable(block, bad_rows))})
 
-    def _lines(self, block: lines.Block, bad_rows: BadRows) -> list[bytes]:
+    def _decodable(self, block: lines.Block, bad_rows: BadRows) -> bytes:
+        if chunks.is_utf8(chunks.from_text_bytes(block.data, np.array([0, len(block.data)]))):
+            return block.data
         texts = block.data.split(b"\n")
-        if not lines.decodes(block.data):
-            for index, text in enumerate(texts):
-                if not lines.decodes(text):
-                    bad_rows.add(block.place(index), lines.undecodable(self.encoding))
-                    texts[index] = b""
-        return texts
+        for index, text in enumerate(texts):
+            if not lines.decodes(text):
+                bad_rows.add(block.place(index), lines.undecodable(self.encoding))
+                texts[index] = b""
+        return b"\n".join(texts)
 
-    def _document(self, piece: Piece, bad_rows: BadRows) -> list[bytes]:
+    def _document(self, piece: Piece, bad_rows: BadRows) -> bytes:
         parts = []
         size = 0
         for block in self._blocks(piece):
@@ -87,6 +89,17 @@ class Text(LineSource):
             if not lines.decodes(block.data):
                 first_bad = [*map(lines.decodes, block.data.split(b"\n"))].index(False)
                 bad_rows.add(block.place(first_bad), lines.undecodable(self.encoding))
-                return []
+                return b""
             parts.append(block.data)
-        return [b"".join(parts).rstrip(b"\n")]
+        return b"".join(parts).rstrip(b"\n")
+
+
+def _filled_lines(data: bytes) -> pa.Array:
+    """The lines that are not blank, without a Python object for each."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    # Each line end is a string too, and a blank one.
+    parts = chunks.from_text_bytes(data, np.r_[0, (ends[:, None] + [0, 1]).ravel(), len(data)])
+    is_blank = pc.ascii_is_space(parts.view(pa.large_string())).to_numpy(zero_copy_only=False)
+    is_filled = ~is_blank & (np.diff(chunks.text_bytes(parts)[1]) > 0)
+    # `filter` may add a null bitmap, and the size of a chunk decides where a shuffled window ends.
+    return chunks.from_text_bytes(*chunks.text_bytes(parts.filter(is_filled)))

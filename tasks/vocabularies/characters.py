@@ -40,12 +40,6 @@ def in_ids(vocabulary: seqio.Vocabulary, column: pa.Array) -> int | None:
     def decode(row: np.ndarray) -> int:
         return len(vocabulary.decode(row.tolist()))
 
-    if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "ByteLevel":
-        table = _token_bytes(vocabulary.model)
-        texts = chunks.grouped(table.take(np.minimum(ids, len(table) - 1)), offsets)
-        odd = _not_utf8(texts) | (chunks.count_per_row(ids == vocabulary.eos_id, offsets) > 0)
-        decoded = sum(decode(ids[offsets[row] : offsets[row + 1]]) for row in np.flatnonzero(odd))
-        return decoded + in_texts(texts.filter(~odd) if odd.any() else texts)
     pieces = _pieces_of(vocabulary)
     if pieces is None:
         return sum(decode(ids[start:stop]) for start, stop in zip(offsets[:-1], offsets[1:], strict=True))
@@ -58,7 +52,8 @@ class _Pieces:
 
     width: np.ndarray  # Code points that the id adds to a text.
     opening: np.ndarray | None  # Code points of the id alone, 0 if it leaves the text unopened.
-    byte: np.ndarray | None  # The byte that the id stands for, or that of "x" for other pieces.
+    # If an id may be part of a character: finds the rows that are not UTF-8, given ids and offsets.
+    broken: Callable[[np.ndarray, np.ndarray], np.ndarray] | None
 
 
 def _pieces_of(vocabulary: seqio.Vocabulary) -> _Pieces | None:
@@ -68,19 +63,38 @@ def _pieces_of(vocabulary: seqio.Vocabulary) -> _Pieces | None:
         return _sentence_pieces(vocabulary.sp_model)
     if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "Metaspace":
         return _metaspace_pieces(vocabulary.model)
+    if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "ByteLevel":
+        return _byte_level_pieces(vocabulary.model)
     return None
 
 
 @functools.cache
-def _token_bytes(model: Model) -> pa.Array:
-    """Each id's bytes. An added token and the id past the last get broken UTF-8, so that their rows are decoded."""
+def _byte_level_pieces(model: Model) -> _Pieces:
     # A byte-level tokenizer spells a printable byte as itself, and the n-th of the others as U+0100 + n.
     unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-    letters = {chr(byte): byte for byte in range(256) if byte not in unprintable}
-    letters |= {chr(256 + place): byte for place, byte in enumerate(unprintable)}
-    tokens = (None if i in model.added_ids else model.tokenizer.id_to_token(i) for i in range(model.size))
-    spelled = [bytes(letters.get(letter, 0xFF) for letter in token or " ") for token in tokens]
-    return pa.array([*spelled, b"\xff"], chunks.TEXT)
+    byte_of = np.r_[:256, unprintable, 0xFF].astype(np.uint8)
+    byte_of[unprintable] = 0xFF
+    # An added token and the id past the last get broken UTF-8, so that their rows are decoded.
+    tokens = [i not in model.added_ids and model.tokenizer.id_to_token(i) or " " for i in range(model.size)] + [" "]
+    data = byte_of.take(np.frombuffer("".join(tokens).encode("utf-32-le"), "<u4"), mode="clip")
+    offsets = chunks.offsets_of(_lengths(tokens))
+    spelling = chunks.from_text_bytes(data, offsets)
+    width = chunks.count_per_row(_starts_character(data), offsets).astype(np.int32)
+    return _Pieces(width, None, functools.partial(_broken_by_parts, spelling, _not_utf8(spelling)))
+
+
+def _broken_by_parts(spelling: pa.Array, is_part: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Most tokens are whole characters, so only the runs of the others need to be spelled out."""
+    places = np.flatnonzero(is_part.take(ids, mode="clip"))
+    rows = np.searchsorted(offsets, places, side="right") - 1
+    starts = np.flatnonzero(np.diff(places + rows, prepend=-2) > 1)
+    runs = chunks.grouped(spelling.take(np.minimum(ids[places], len(spelling) - 1)), np.append(starts, len(places)))
+    return rows[starts[_not_utf8(runs)]]
+
+
+def _broken_by_bytes(byte: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """`byte` is what each id stands for, or "x" for a piece of whole characters."""
+    return np.flatnonzero(_not_utf8(chunks.from_text_bytes(byte.take(ids, mode="clip"), offsets)))
 
 
 @functools.cache
@@ -102,7 +116,7 @@ def _byte_pieces() -> _Pieces:
     byte[FIRST_BYTE_ID:-1] = np.arange(256)
     width = np.zeros(len(byte), np.uint8)
     width[FIRST_BYTE_ID:-1] = _starts_character(byte[FIRST_BYTE_ID:-1])
-    return _Pieces(width, None, byte)
+    return _Pieces(width, None, functools.partial(_broken_by_bytes, byte))
 
 
 @functools.cache
@@ -125,7 +139,7 @@ def _sentence_pieces(model_bytes: bytes) -> _Pieces | None:
         if piece.type == piece.BYTE:
             byte[i] = int(piece.piece[1:-1], 16)
             width[i], opening[i] = _starts_character(byte[i]), 0
-    return _Pieces(width, opening, byte)
+    return _Pieces(width, opening, functools.partial(_broken_by_bytes, byte))
 
 
 def _lengths(texts: Iterable[str]) -> np.ndarray:
@@ -140,8 +154,8 @@ def _sum_pieces(pieces: _Pieces, ids: np.ndarray, offsets: np.ndarray, eos_id: i
     ends = np.flatnonzero(ids == eos_id)
     rows = np.searchsorted(offsets, ends, side="right") - 1
     odd[rows[ends + 1 < stops[rows]]] = True
-    if pieces.byte is not None:
-        odd |= _not_utf8(chunks.from_text_bytes(pieces.byte.take(ids, mode="clip"), offsets))
+    if pieces.broken:
+        odd[pieces.broken(ids, offsets)] = True
     total = int(widths.sum(dtype=np.int64))
     for start, stop in zip(starts[odd], stops[odd], strict=True):
         total += decode(ids[start:stop]) - int(widths[start:stop].sum(dtype=np.int64))

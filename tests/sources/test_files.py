@@ -251,3 +251,14 @@ def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):
             assert collections.Counter(seen) == collections.Counter(content)
     bucket.pipe("corpus/Text/a.txt", files["Text"][1].swapcase())
     assert "a.txt has changed" in tool("--gin_file=a.gin").err
+
+
+@given(st.text("aé \t\n\x0b\x0c\x1c\x85\u2003\0", max_size=40))
+def test_text_keeps_the_lines_that_are_not_blank_in_a_chunk_of_the_plain_size(content):
+    data = b"start\n" + content.encode()
+    source = tasks.Text(write("a.txt", data))
+    (piece,) = source.pieces(source.files("train"), 1 << 20)
+    found = [chunk.column(0) for chunk in source.read("train", piece)]
+    assert pa.chunked_array(found).to_pylist() == [line for line in data.split(b"\n") if line.strip()]
+    # Saved positions depend on the size.
+    assert [column.nbytes for column in found] == [pa.array(c.to_pylist(), c.type).nbytes for c in found]
