@@ -3,9 +3,10 @@
 import bisect
 import dataclasses
 import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from cache_tool.building import runs
 from cache_tool.building.jobs import Job, Part
@@ -98,6 +99,6 @@ class ShardJob(Job):
                 cuts = runs.cuts(offsets, max(_BLOCK_BYTES, self.size // _BLOCKS_PER_SHARD))
                 for start, stop in itertools.pairwise(cuts.tolist()):
                     block = data[offsets[start] : offsets[stop]].data
-                    blocks.append((written, len(block), stop - start, zlib.crc32(block)))
+                    blocks.append((written, len(block), stop - start, zlib_ng.crc32(block)))
                     written += len(block)
         return blocks

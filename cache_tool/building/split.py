@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import os
-import zlib
 from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 import seqio
 import tensorflow as tf
+from zlib_ng import zlib_ng
 
 from cache_tool.building import pass_one, pass_two, runs
 from cache_tool.building.jobs import Job
@@ -167,7 +167,7 @@ class SplitBuild:
             examples,
             [int(shard["bytes"].sum()) for shard in by_shard],
             storage.write_json(os.path.join(self._output, layout.info_name(split)), info),
-            zlib.crc32(index),
+            zlib_ng.crc32(index),
             sum(int(histogram.prod(axis=1).sum()) for histogram in lengths.values()),
             {name: count for name, count in findings.tally.unknown_tokens.items() if name in lengths},
             findings.skipped.total(),

@@ -2,12 +2,12 @@
 
 import functools
 import os
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from zlib_ng import zlib_ng
 
 from tasks import chunks
 from tasks.cache import layout, storage
@@ -145,7 +145,7 @@ class Cache:
         )
 
     def _checked(self, path: str, data: _Bytes, crc32: int) -> _Bytes:
-        if zlib.crc32(data) != crc32:
+        if zlib_ng.crc32(data) != crc32:
             raise self.damaged(path, "fails its checksum")
         return data
 

@@ -4,12 +4,12 @@ import contextlib
 import json
 import os
 import uuid
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
+from zlib_ng import zlib_ng
 
 from tasks.errors import PassingError, TaskcacheError
 
@@ -80,7 +80,7 @@ def write_json(path: str, value: Any) -> int:
     """Writes JSON as seqio's tool does, and returns the file's CRC-32."""
     data = (json.dumps(value, sort_keys=True, indent=2) + "\n").encode()
     write(path, data)
-    return zlib.crc32(data)
+    return zlib_ng.crc32(data)
 
 
 def names_in(folder: str) -> list[str]:

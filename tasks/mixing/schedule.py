@@ -48,7 +48,7 @@ class Schedule:
 
     def take(self, limit: int) -> np.ndarray | None:
         """At least one and at most `limit` draws; None once every task still to be drawn has ended."""
-        while self._phase < len(self._rates):
+        while self._phase < len(self._rates) and len(self.ended) < self._rates.shape[1]:
             if self._draws is None:
                 rates = self._rates[self._phase].copy()
                 rates[self._left_out] = 0
