@@ -41,7 +41,7 @@ def uniform(count: int, *labels: Label) -> np.ndarray:
 
 def permutation(count: int, *labels: Label) -> np.ndarray:
     """The numbers below `count`, shuffled."""
-    return np.argsort(keys(count, *labels))
+    return np.argsort(keys(count, *labels)) if count > 1 else np.arange(count)
 
 
 def permutations(count: int, seeds: Sequence[int]) -> np.ndarray:

@@ -132,6 +132,11 @@ def is_seeded_map(step: Preprocessor) -> bool:
     return any(map(seqio_private.is_seeded_map, _layers(step)))
 
 
+def is_plain_map(step: Preprocessor) -> bool:
+    """Whether the step gives one example for each, and takes no seed."""
+    return is_tokenizer(step) or (any(map(seqio_private.is_map, _layers(step))) and not is_seeded_map(step))
+
+
 def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
     function = peel(step)[0]
     while inspect.isfunction(function):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
 from tasks.reading.streams import DatasetStream, no_examples, open_windows
-from tasks.reading.windows import Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
+from tasks.reading.windows import TINY_BYTES, Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
 from tasks.sources.base import FileSource
 
 _PIECE_BYTES = 256 << 10
@@ -106,7 +107,7 @@ class Pipeline:
         if self.windows is None or not self.steps.per_example:
             # The last steps are cheaper on chunks, where they can also count what they trim.
             last = [] if self._asks_task else list(itertools.takewhile(tokens.is_one_to_one, reversed(self._after)))
-            dataset, keep = self._examples(seed, leave=len(last)), self.request.keep
+            dataset, keep = self._examples(seed, len(last), for_stream=True), self.request.keep
             if keep is not None and not all(map(tf_data.is_chunkable, dataset.element_spec.values())):
                 kept = {*keep, *self.task.output_features}
                 dataset = dataset.map(tf_data.plain(lambda example: {k: v for k, v in example.items() if k in kept}))
@@ -122,12 +123,15 @@ class Pipeline:
 
     def dataset(self, seed: int | None) -> tf.data.Dataset:
         """The examples, one at a time."""
-        dataset = self._examples(seed, leave=0)
+        dataset = self._examples(seed)
         self.validate(dataset.element_spec)
         return dataset
 
-    def _examples(self, seed: int | None, leave: int) -> tf.data.Dataset:
-        """The examples as they are before the last `leave` steps."""
+    def _examples(self, seed: int | None, leave: int = 0, for_stream: bool = False) -> tf.data.Dataset:
+        """The examples as they are before the last `leave` steps.
+
+        `for_stream` allows a quicker graph of the same examples. Others keep theirs, since a checkpoint depends on it.
+        """
         task, request = self.task, self.request
         if self._asks_task:
             return task.get_dataset(
@@ -140,7 +144,7 @@ class Pipeline:
                 num_epochs=request.num_epochs,
                 trim_output_features=request.trim,
             )
-        dataset, steps = self._start(seed)
+        dataset, steps = self._start(seed, for_stream)
         if request.num_epochs is None and any(map(step_kinds.may_filter, steps.steps)):
             self._check_not_emptied(seed)
         own_seed = None if seed is None else randomness.seed_of(seed, task.name, request.host.index) >> 8
@@ -190,10 +194,10 @@ class Pipeline:
         assert self.windows is not None
         return open_windows(self.task.name, self.windows, steps, self._shuffle, seed, epochs, state)
 
-    def _start(self, seed: int | None) -> tuple[tf.data.Dataset, Steps]:
+    def _start(self, seed: int | None, for_stream: bool = False) -> tuple[tf.data.Dataset, Steps]:
         """All epochs, as far as they get without foreign steps after the cache, and the steps that remain."""
         if self.windows is None:
-            return self._source_epochs(seed), self._steps(self._after)
+            return self._source_epochs(seed, for_stream), self._steps(self._after)
         count, schema = self.steps.known_prefix(self.windows.schema)
         # In tf.data nothing is carried between batches, so a step that joins documents stays in the stream.
         joined = max((i + 1 for i, step in enumerate(self.steps.steps) if objectives.joins_documents(step)), default=0)
@@ -204,7 +208,7 @@ class Pipeline:
         open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
         return tf_data.from_stream(open_stream, schema, seed), self.steps[count:]
 
-    def _source_epochs(self, seed: int | None) -> tf.data.Dataset:
+    def _source_epochs(self, seed: int | None, for_stream: bool) -> tf.data.Dataset:
         request, host, before = self.request, self.request.host, self._steps(self._before)
         source = self.task.source if self._shuffle else seqio_private.in_file_order(self.task.source)
         size = source.num_input_examples(request.split)
@@ -220,11 +224,15 @@ class Pipeline:
             seed=seed if seqio_private.takes_seed(source) else None,
             shard_info=request.shard_info if by_source else None,
         )
-        if request.try_in_mem_cache and size and size < _IN_MEMORY_EXAMPLES:
+        is_small = (size and size < _IN_MEMORY_EXAMPLES) or (for_stream and _is_one_tiny_file(source, request.split))
+        if request.try_in_mem_cache and is_small:
             dataset = dataset.cache()
         if by_source:
             own_seed = None if seed is None else randomness.seed_of(seed, host.index) >> 8
-            return before.on_dataset(dataset, own_seed).repeat(request.num_epochs)
+            # Each epoch would start these steps anew, which costs more than a few examples do.
+            late = list(itertools.takewhile(step_kinds.is_plain_map, reversed(self._before))) if for_stream else []
+            cut = len(before) - len(late)
+            return before[cut:].on_dataset(before[:cut].on_dataset(dataset, own_seed).repeat(request.num_epochs), None)
         if any(map(step_kinds.may_filter, before.steps)):
             return before.on_dataset(dataset, 0).repeat(request.num_epochs).shard(host.count, host.index)
         return before.on_dataset(dataset.repeat(request.num_epochs).shard(host.count, host.index), host.index << 16)
@@ -236,3 +244,11 @@ class Pipeline:
         probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
         if not any(True for _ in probe.take(1)):
             raise no_examples(self.task.name)
+
+
+def _is_one_tiny_file(source: seqio.DataSource, split: str) -> bool:
+    """Whether each epoch gives the same few examples in the same order."""
+    if type(source) not in (seqio.TextLineDataSource, seqio.TFExampleDataSource):
+        return False
+    files = source.list_shards(split)
+    return len(files) == 1 and os.path.isfile(files[0]) and os.path.getsize(files[0]) <= TINY_BYTES

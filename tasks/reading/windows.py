@@ -26,7 +26,7 @@ _BYTES_PER_BUFFERED_EXAMPLE = 32 << 10
 _SHARED_READ_BYTES = 1 << 30
 _OPEN_PIECES = 8
 # A split of this size is kept in memory, since opening it again for each epoch would cost more than its examples.
-_TINY_BYTES = 16 << 10
+TINY_BYTES = 16 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class IndexedWindows:
         self._fits_one_window = total_bytes <= self._window_bytes
 
     def tiny_pieces(self) -> list[Chunk]:
-        return [self._everything] if self._fits_one_window and self._blocks["bytes"].sum() <= _TINY_BYTES else []
+        return [self._everything] if self._fits_one_window and self._blocks["bytes"].sum() <= TINY_BYTES else []
 
     def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
         low, high = self.host.part(int(self._starts[-1]), epoch)
@@ -138,7 +138,7 @@ class PieceWindows:
         self._pieces, self._read, self._check_count = pieces, read, check_count
         self._window_examples = window_examples
         self._divides_pieces = host.count > 1 and total_bytes > _SHARED_READ_BYTES and len(pieces) >= host.count
-        self._is_tiny = may_keep and total_bytes <= _TINY_BYTES
+        self._is_tiny = may_keep and total_bytes <= TINY_BYTES
 
     def tiny_pieces(self) -> list[Chunk]:
         if not self._is_tiny or self._window_examples or any(len(parts) > 1 for parts in self._kept):

@@ -12,6 +12,9 @@ from tasks.errors import TaskcacheError
 from tasks.vocabularies import threads
 from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
 
+# A batch starts a thread, which takes as long as encoding this many short texts.
+_FEW_TEXTS = 8
+
 
 class SentencePiece(NamedVocabulary, seqio.SentencePieceVocabulary):
     """seqio's `SentencePieceVocabulary`, with one tokenizer behind `encode` and `encode_tf`.
@@ -43,6 +46,8 @@ class SentencePiece(NamedVocabulary, seqio.SentencePieceVocabulary):
 
     def encode_batch(self, texts: pa.Array) -> pa.Array:
         count = threads.for_text(texts.nbytes)
+        if len(texts) < _FEW_TEXTS and count == 1:
+            return chunks.from_arrays([self.tokenizer.encode(text, return_type="numpy") for text in texts.to_pylist()])
         return chunks.from_arrays(self.tokenizer.encode(texts.to_pylist(), num_threads=count, return_type="numpy"))
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:

@@ -42,7 +42,7 @@ def test_examples_and_states_are_those_of_the_general_stream(tool, monkeypatch, 
     quick = Pipeline(task, request)
     assert isinstance(quick.stream(5), repeats.RepeatStream)
     with monkeypatch.context() as patch:
-        patch.setattr("tasks.reading.windows._TINY_BYTES", 0)
+        patch.setattr("tasks.reading.windows.TINY_BYTES", 0)
         expected = taken(Pipeline(task, request).stream(5), counts)
     assert taken(quick.stream(5), counts) == expected
     assert taken(quick.stream(5, expected[0][1]), counts[1:]) == expected[1:]
