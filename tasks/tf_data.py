@@ -14,7 +14,7 @@ import tensorflow as tf
 from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
-from tasks.tf_private import map_inline
+from tasks.tf_private import map_inline, reseeding
 
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
@@ -91,6 +91,10 @@ def is_chunkable(spec: Any) -> bool:
 
 def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
     """Reads a dataset of dicts in small chunks."""
+    yield from _reader(dataset)()
+
+
+def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
     unshaped = [name for name, spec in _features(dataset.element_spec).items() if _shape_is_open(spec)]
 
     def flatten(example: dict[str, Any]) -> dict[str, Any]:
@@ -99,11 +103,33 @@ def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
 
     if unshaped:
         dataset = dataset.map(plain(flatten), num_parallel_calls=CALLS_IN_FLIGHT)
-    for batch in _batches(dataset):
-        columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
-        for name in unshaped:
-            columns[name] = _reshaped(name, columns[name], columns.pop(name + _SHAPE).to_pylist())
-        yield pa.record_batch(columns)
+    batches = _batches(dataset)
+
+    def read() -> Iterator[Chunk]:
+        for batch in batches:
+            columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
+            for name in unshaped:
+                columns[name] = _reshaped(name, columns[name], columns.pop(name + _SHAPE).to_pylist())
+            yield pa.record_batch(columns)
+
+    return read
+
+
+class Traced:
+    """Dataset steps that are traced once, and then run on one chunk after another, by one thread at a time."""
+
+    def __init__(self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], schema: pa.Schema, seed: int) -> None:
+        waiting: list[list[np.ndarray]] = []
+        fetch = plain(lambda _: tuple(tf.numpy_function(lambda: waiting.pop(), [], _dtypes(schema))))
+        examples = _examples(tf.data.Dataset.range(1).map(fetch), schema)
+        with reseeding(seed) as random_ops:
+            dataset = steps(examples)
+        self.repeats_noise = bool(random_ops)
+        self.element_spec, self._waiting, self._read = dataset.element_spec, waiting, _reader(on_own_threads(dataset))
+
+    def __call__(self, chunk: Chunk) -> list[Chunk]:
+        self._waiting[:] = [_arrays(chunk)]
+        return list(self._read())
 
 
 def from_chunk(chunk: Chunk) -> tf.data.Dataset:

@@ -1,13 +1,14 @@
 """Every use of TensorFlow's private names. pyproject.toml holds the versions that these are true of."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.ops import gen_dataset_ops
 
 
@@ -29,6 +30,28 @@ class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
     ) -> Any:
         calls = self._calls if num_parallel_calls == tf.data.AUTOTUNE else num_parallel_calls
         return self._input_dataset.map(map_func, calls, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def reseeding(seed: int) -> Iterator[list[str]]:
+    """Mixes `seed` into the random ops with fixed seeds that this thread traces, and lists their names.
+
+    After `tf.random.set_seed`, such an op starts over with the same numbers in each new iterator.
+    """
+    names: list[str] = []
+
+    def reseed(kind: str, inputs: Any, attrs: Any, outputs: Sequence[Any], op_name: str, graph: Any = None) -> None:
+        if graph is not None and outputs and "seed2" in attrs[::2]:
+            op = outputs[0].op
+            if op.get_attr("seed") or op.get_attr("seed2"):
+                op._set_attr("seed", tf.compat.v1.AttrValue(i=op.get_attr("seed") ^ seed))
+                names.append(op_name)
+
+    op_callbacks.add_op_callback(reseed)
+    try:
+        yield names
+    finally:
+        op_callbacks.remove_op_callback(reseed)
 
 
 def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -228,12 +228,17 @@ class Steps:
                     continue
             while stop < len(self) and self._chunk_functions[stop] is None:
                 stop += 1
-            dataset = self[index:stop].on_dataset(tf_data.from_chunk(chunk), step_seed)
-            parts = list(tf_data.to_chunks(tf_data.on_own_threads(dataset)))
+            foreign, key = self[index:stop], (index, chunk.schema)
+            apply = functools.partial(foreign.on_dataset, seed=step_seed)
+            traced = self._traced.pop(key, None) or tf_data.Traced(apply, chunk.schema, step_seed)
+            parts = traced(chunk)
+            # Any other step may have taken this chunk's seed.
+            if all(map(is_plain_map, foreign.steps)) and not traced.repeats_noise:
+                self._traced[key] = traced
             if not parts and not (carried and last):
                 return chunk.slice(0, 0)
             # A later step may still have to give up what it carries.
-            parts = parts or [chunks.empty(tf_data.schema_of(dataset.element_spec))]
+            parts = parts or [chunks.empty(tf_data.schema_of(traced.element_spec))]
             chunk, index = chunks.concat(parts), stop
         return chunk
 
@@ -264,6 +269,10 @@ class Steps:
         return seqio.utils.add_kwargs_to_transform(
             step, sequence_length=self.sequence_length, output_features=self.output_features
         )
+
+    @functools.cached_property
+    def _traced(self) -> dict[tuple[int, pa.Schema], tf_data.Traced]:
+        return {}
 
     @functools.cached_property
     def _chunk_functions(self) -> list[Callable[[Chunk, Turn], Chunk] | None]:

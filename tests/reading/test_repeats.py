@@ -1,9 +1,11 @@
-"""The shortcut for tiny tasks, against the general stream."""
+"""The shortcuts for tiny tasks, against the general ways."""
 
 import functools
 import itertools
 
+import pytest
 import seqio
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -53,3 +55,21 @@ def test_random_steps_still_differ_by_epoch():
     task = helpers.text_task("t", ["abcdefghijklmnop"], preprocessors=steps, output_features=["inputs", "targets"])
     examples = task.get_dataset({"inputs": 16, "targets": 16}, num_epochs=30, seed=0)
     assert len(set(helpers.texts(examples, "inputs"))) > 3
+
+
+@pytest.mark.parametrize("files", [1, 3])
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_stream_of_seqios_source_has_the_examples_of_its_dataset(files, seeded):
+    for number in range(files):
+        helpers.write(f"t/{number}.txt", [f"{number} {word}" for word in ("one", "two", "three")])
+
+    @seqio.map_over_dataset(num_seeds=1)
+    def noisy(line, seed):
+        return line + tf.strings.as_string(tf.random.stateless_uniform([], seed))
+
+    steps = [*[noisy] * seeded, seqio.map_over_dataset(lambda line: {"targets": line}), seqio.preprocessors.tokenize]
+    features = {"targets": seqio.Feature(seqio.ByteVocabulary())}
+    task = seqio.Task("t", seqio.TextLineDataSource({"train": "t/*"}), features, [*steps, seqio.CacheDatasetPlaceholder()])  # fmt: skip
+    pipeline = Pipeline(task, Request({"targets": 32}, num_epochs=20))
+    ((rows, _),) = taken(pipeline.stream(5), [1000])
+    assert rows and [helpers.decode(row["targets"]) for row in rows] == helpers.texts(pipeline.dataset(5))
