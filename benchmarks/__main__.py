@@ -7,7 +7,7 @@ import pathlib
 
 from benchmarks import harness
 
-NAMES = ("command", "throughput", "formats", "loading", "examples", "steps", "memory", "mixing")
+NAMES = ("command", "throughput", "formats", "loading", "peers", "examples", "steps", "memory", "mixing")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("folder", type=pathlib.Path, help="for corpora and caches; `memory` needs 20 GB, the others 5")

@@ -41,7 +41,7 @@ def add_mixture(name, paths):
     seqio.MixtureRegistry.add(name, list(members), default_rate=seqio.mixing_rate_num_examples)
 
 
-for case in ("gcide", "books", "tiny", "short", "long"):
+for case in ("gcide", "books", "toy", "tiny", "short", "long"):
     add(case, f"corpus/{case}/*.txt")
 add("cjk", "corpus/cjk/*.txt", feature=seqio.Feature(seqio.ByteVocabulary()))
 add("floats", "corpus/floats/*.txt", as_floats, feature=FLOATS)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -79,9 +80,9 @@ def both_ways(function: Callable[..., Any], *arguments: Any) -> list[Timing]:
     return in_turns(lambda: call(function, *arguments, "ours"), lambda: call(function, *arguments, "seqio"))
 
 
-def compare(label: str, ours: Timing, peer: str, theirs: Timing, same: bool = True) -> None:
-    """With `same`, both must have come to the same tokens."""
-    assert not same or ours.result == theirs.result, (label, ours.result, theirs.result)
+def compare(label: str, ours: Timing, peer: str, theirs: Timing, agree: Callable | None = operator.eq) -> None:
+    """`agree` tells from the results whether both came to the same tokens; None where they do different jobs."""
+    assert not agree or agree(ours.result, theirs.result), (label, ours.result, theirs.result)
     print(
         f"{label:<52}{ours.seconds:7.2f} s {ours.megabytes:6.0f} MB | {peer:<16}{theirs.seconds:7.2f} s"
         f" {theirs.megabytes:6.0f} MB | {theirs.seconds / ours.seconds:6.2f}x",

@@ -9,13 +9,14 @@ import huggingface_hub
 from benchmarks import corpus
 
 T5, GPT2, XLMR = "t5.model", "gpt2.json", "xlmr.json"
+SIZES = ("tiny", "gcide")  # Every feature is timed on these two.
 FEW_TASKS, MANY_TASKS = 200, 2000
 
 
 def prepare() -> None:
     if not pathlib.Path("corpus/handbook").exists():
         corpus.main(pathlib.Path("corpus"))
-    if not pathlib.Path("corpus/floats").exists():
+    if not pathlib.Path("corpus/toy").exists() or not pathlib.Path("corpus/floats").exists():
         _write_shapes()
     for path, model, file in (
         (T5, "google-t5/t5-small", "spiece.model"),
@@ -24,6 +25,9 @@ def prepare() -> None:
     ):
         if not pathlib.Path(path).exists():
             shutil.copyfile(huggingface_hub.hf_hub_download(model, file), path)
+    from benchmarks import sources  # Its definitions need the files above.
+
+    sources.prepare()
 
 
 def repeated(times: int, files: int, name: str = "gcide") -> str:
@@ -42,6 +46,7 @@ def _lines(pattern: str) -> list[str]:
 
 
 def _write_shapes() -> None:
+    corpus.write(pathlib.Path("corpus/toy/train.txt"), ["Hello there.", "How are you?", "Fine, thanks."])
     entries, numbers = _lines("gcide_one/*.txt"), random.Random(0)
     for index in range(MANY_TASKS):
         corpus.write(pathlib.Path(f"corpus/many/{index}.txt"), entries[index::MANY_TASKS])

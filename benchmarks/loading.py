@@ -1,7 +1,6 @@
 """One pass over the same cache, through each way of reading it. Results are the count and the sum of real tokens."""
 
 import functools
-import pathlib
 
 import numpy as np
 
@@ -11,6 +10,7 @@ BATCH = 32
 CASES = ("gcide", "books", "pairs", "handbook", "tiny", "cjk", "short", "long", "floats", "many")
 ONE_PASS = {"use_cached": True, "shuffle": True, "num_epochs": 1, "seed": 0}
 _LENGTHS = {"books": 8192, "long": 131_072, "cjk": 1024, "floats": 128}
+_IDS = {"inputs", "targets", "encoder_input_tokens", "decoder_target_tokens"}
 
 
 def build() -> None:
@@ -37,11 +37,12 @@ def setup(case: str):
     return provider, {"targets": _LENGTHS.get(case, 512)}, None if case == "floats" else seqio.LMFeatureConverter
 
 
-def tally(batches, feature: str = "decoder_target_tokens") -> tuple[int, int]:
+def tally(batches) -> tuple[int, int]:
     count = total = 0
     for batch in batches:
-        count += int(np.count_nonzero(batch[feature]))
-        total += int(batch[feature].view(np.int32).sum())
+        for name in _IDS.intersection(batch):
+            count += int(np.count_nonzero(batch[name]))
+            total += int(batch[name].view(f"i{batch[name].itemsize}").sum())
     return count, total
 
 
@@ -61,7 +62,7 @@ def batches(provider, lengths, converter, way: str, **changes) -> tuple[int, int
     else:
         loader = tasks.Loader(provider, lengths, converter and converter(), batch_size=BATCH, **options)
         found = loader.as_dataset().as_numpy_iterator() if way == "as_dataset" else loader
-    return tally(found) if converter else tally(found, "targets")
+    return tally(found)
 
 
 def read_batches(case: str, way: str):
@@ -79,14 +80,13 @@ def as_ours(provider):
 
 
 def with_own_step(task, kind: str):
-    """The task with a "map" or a "filter" after its cache, or "none"."""
+    """The task with a "map" or a "filter" after its cache."""
     import seqio
     import tensorflow as tf
 
     steps = {
         "map": [seqio.map_over_dataset(lambda x: {"targets": x["targets"][::-1]})],
         "filter": [lambda dataset: dataset.filter(lambda x: tf.size(x["targets"]) > 9)],
-        "none": [],
     }
     return task.replace(preprocessors=[*task.preprocessors[:3], *steps[kind], *task.preprocessors[3:]])
 
@@ -94,43 +94,7 @@ def with_own_step(task, kind: str):
 def read_examples(case: str, way: str):
     provider, lengths, _ = setup(case)
     provider = provider if way == "seqio" else as_ours(provider)
-    return harness.timed(lambda: tally(provider.get_dataset(lengths, **ONE_PASS).as_numpy_iterator(), "targets"))
-
-
-def read_files(case: str):
-    """The floor: TensorFlow reads the records and parses their ids, in large batches, and does nothing else."""
-    import tensorflow as tf
-
-    paths = list(map(str, pathlib.Path("loading_cache", case).glob("*.tfrecord-*")))
-    ids = {"targets": tf.io.RaggedFeature(tf.int64)}
-    dataset = tf.data.TFRecordDataset(paths).batch(2048).map(lambda rows: tf.io.parse_example(rows, ids), 2)
-    return harness.timed(lambda: sum(1 for _ in dataset))
-
-
-def read_with_grain():
-    """Grain gets the tokens in memory, already shuffled, and only packs and batches them."""
-    provider, lengths, _ = setup("gcide")
-    import grain
-
-    import tasks
-
-    examples = [
-        {"decoder_target_tokens": np.array(row[:length])}
-        for batch in tasks.Loader(provider, lengths, batch_size=1024, **ONE_PASS)
-        for row, length in zip(batch["targets"], batch["targets_lengths"], strict=True)
-        if length
-    ]
-
-    def work(bins: int):
-        source = grain.MapDataset.source(examples).to_iter_dataset(
-            grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        )
-        packed = grain.experimental.FirstFitPackIterDataset(
-            source, length_struct={"decoder_target_tokens": 512}, num_packing_bins=bins
-        )
-        return tally(packed.batch(BATCH))
-
-    return min(harness.timed(functools.partial(work, bins)) for bins in (128, 1024))
+    return harness.timed(lambda: tally(provider.get_dataset(lengths, **ONE_PASS).as_numpy_iterator()))
 
 
 def run() -> None:
@@ -138,9 +102,6 @@ def run() -> None:
     for case in CASES:
         ours, theirs = (harness.call(read_batches, case, way) for way in ("Loader", "seqio"))
         harness.compare(f"{case}, Loader", ours, "seqio", theirs)
-        if case == "gcide":
-            harness.compare("gcide, Loader", ours, "Grain", harness.call(read_with_grain))
-            harness.compare("gcide, Loader", ours, "read and parse", harness.call(read_files, case), same=False)
         harness.compare(f"{case}, as_dataset", harness.call(read_batches, case, "as_dataset"), "seqio", theirs)
         ours, theirs = harness.both_ways(read_examples, case)
         harness.compare(f"{case}, get_dataset", ours, "seqio", theirs)

@@ -27,4 +27,4 @@ def run() -> None:
     )
     shutil.rmtree("one_cache")
     for index, label in enumerate(("building 3.5 GB", "reading 3.5 GB")):
-        harness.compare(label, large[index], "350 MB", small[index], same=False)
+        harness.compare(label, large[index], "350 MB", small[index], None)

@@ -1,6 +1,6 @@
-"""gcide as our own `Task`, in Python."""
+"""Two corpora as our own `Task`, in Python."""
 
 import tasks
-from benchmarks.inputs import T5
+from benchmarks.inputs import SIZES, T5
 
-tasks.register(tasks.Task("gcide", tasks.Text("corpus/gcide/*.txt"), vocabulary=T5))
+tasks.register([tasks.Task(case, tasks.Text(f"corpus/{case}/*.txt"), vocabulary=T5) for case in SIZES])

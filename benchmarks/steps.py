@@ -1,129 +1,101 @@
-"""One pass over gcide with other steps and batches than the usual, against the same job in seqio and tf.data."""
+"""Each step, source and kind of batch, through each way of reading, against the same job in seqio and tf.data."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import pathlib
+import shutil
+from typing import Any
 
 from benchmarks import harness, loading
-from benchmarks.inputs import T5
+from benchmarks.inputs import SIZES, T5
 from benchmarks.loading import BATCH, ONE_PASS
 
 BUDGET = 16_384
+_OBJECTIVES = ("split_long", "concatenate", "prefix_lm", "span_corruption")
+_OTHERS = ("token budget", "own map", "own filter", "own converter", "seqio's cache")
+_UNCACHED = ("no cache", "no cache, plain", "no cache, TFDS", "no cache, generator")
 
 
-def _with_steps(task, *steps, **changes):
-    return task.replace(preprocessors=[*task.preprocessors[:3], *steps], **changes)
+@dataclasses.dataclass
+class Job:
+    task: Any
+    lengths: dict[str, int]
+    converter: Any
+    use_cached: bool = True
 
 
-def _corrupt_in_tf_data(dataset, tf, seqio):
-    """Joins documents into windows of 568 tokens, and replaces 85 of each in 28 spans."""
-
-    def runs(total, seed):
-        cuts = tf.sort(tf.math.top_k(tf.random.stateless_uniform([total - 1], seed), 27).indices + 1)
-        return tf.concat([cuts, [total]], 0) - tf.concat([[0], cuts], 0)
-
-    @seqio.map_over_dataset(num_seeds=2)
-    def corrupt(window, seeds):
-        spans = tf.RaggedTensor.from_row_lengths(
-            window, tf.reshape(tf.stack([runs(483, seeds[0]), runs(85, seeds[1])], 1), [-1])
-        )
-        sentinels = (32099 - tf.range(28))[:, None]
-        return {
-            "inputs": tf.concat([spans[::2], sentinels], 1).values,
-            "targets": tf.concat([sentinels, spans[1::2]], 1).values,
-        }
-
-    joined = dataset.map(lambda example: example["targets"]).ragged_batch(4096).map(lambda rows: rows.values)
-    return corrupt(joined.map(lambda ids: tf.reshape(ids[: tf.size(ids) // 568 * 568], [-1, 568])).unbatch())
-
-
-def span_corruption(way: str):
-    task, _, _ = loading.setup("gcide")
+def _objective(job: Job, name: str, is_ours: bool) -> None:
     import seqio
-    import tensorflow as tf
 
     import tasks
+    from benchmarks import equivalents
 
-    step = (lambda ds: _corrupt_in_tf_data(ds, tf, seqio)) if way == "seqio" else tasks.preprocessors.span_corruption
-    features = dict.fromkeys(["inputs", "targets"], task.output_features["targets"])
-    task = _with_steps(task, step, seqio.preprocessors.append_eos, output_features=features)
-    converter = functools.partial(seqio.EncDecFeatureConverter, pack=False)
-    return harness.timed(lambda: loading.batches(task, {"inputs": 512, "targets": 114}, converter, way)[0])
+    step, eos = getattr(tasks.preprocessors if is_ours else equivalents, name), seqio.preprocessors.append_eos
+    features, job.lengths = job.task.output_features, {"targets": 512}
+    if name in ("prefix_lm", "span_corruption"):
+        features = dict.fromkeys(["inputs", "targets"], features["targets"])
+        job.lengths = {"inputs": 512, "targets": 512 if name == "prefix_lm" else 114}
+        job.converter = seqio.EncDecFeatureConverter
+    if name in ("concatenate", "span_corruption"):  # Their rows are full already.
+        job.converter = functools.partial(job.converter, pack=False)
+    last = [step, eos] if name == "span_corruption" else [eos, step]
+    job.task = job.task.replace(preprocessors=[*job.task.preprocessors[:3], *last], output_features=features)
 
 
-def split_books(way: str):
-    task, _, converter = loading.setup("books")
+def _job(feature: str, case: str, is_ours: bool) -> Job:
+    job = Job(*loading.setup(case), use_cached=feature not in _UNCACHED)
     import seqio
-    import tensorflow as tf
 
     import tasks
 
-    def pieces(example):
-        ids = example["targets"]
-        return tf.data.Dataset.range(0, tf.size(ids, tf.int64), 512).map(lambda at: {"targets": ids[at : at + 512]})
+    if feature in _OBJECTIVES:
+        _objective(job, feature, is_ours)
+    elif feature in ("own map", "own filter"):
+        job.task = loading.with_own_step(job.task, feature.split()[1])
+    elif feature == "own converter":
+        job.converter = type("Own", (job.converter,), {})
+    elif feature == "seqio's cache":
+        seqio.set_global_cache_dirs(["bare_cache"])
+    elif feature == "no cache" and is_ours:
+        source = tasks.Text(f"corpus/{case}/*.txt")
+        job.task = tasks.Task("t", source, preprocessors=job.task.preprocessors[1:], vocabulary=T5)
+    elif feature in ("no cache, TFDS", "no cache, generator"):
+        import benchmarks.sources  # noqa: F401
 
-    split = (lambda dataset: dataset.flat_map(pieces)) if way == "seqio" else tasks.preprocessors.split_long
-    task = _with_steps(task, seqio.preprocessors.append_eos, split)
-    return harness.timed(lambda: loading.batches(task, {"targets": 512}, converter, way))
+        job.task = seqio.TaskRegistry.get(f"{feature.split()[-1].lower()}_{case}_{'ours' if is_ours else 'seqio'}")
+        if feature.endswith("generator"):
+            job.lengths, job.converter = {"targets": 40}, functools.partial(job.converter, pack=False)
+    return job
 
 
-def token_budget(way: str):
-    task, lengths, converter = loading.setup("gcide")
-    import tensorflow as tf
+def read(feature: str, case: str, way: str):
+    """`way` is one of ours, "seqio" for its batches, or "seqio examples"."""
+    job = _job(feature, case, not way.startswith("seqio"))
+    task = loading.as_ours(job.task) if way == "get_dataset" else job.task
 
+    def examples():
+        return task.get_dataset(job.lengths, **{**ONE_PASS, "use_cached": job.use_cached})
+
+    if feature == "token budget":
+        return harness.timed(lambda: loading.tally(_budgeted(job, examples, way)))
+    if way in ("get_dataset", "seqio examples"):
+        return harness.timed(lambda: loading.tally(examples().as_numpy_iterator()))
+    return harness.timed(lambda: loading.batches(task, job.lengths, job.converter, way, use_cached=job.use_cached))
+
+
+def _budgeted(job: Job, examples, way: str):
     import tasks
+    from benchmarks import equivalents
 
-    def in_tf_data():
-        bounds = sorted({int(8 * 1.1**step) for step in range(44)})
-        dataset = task.get_dataset(lengths, **ONE_PASS).map(lambda x: {"decoder_target_tokens": x["targets"]})
-        sizes = [BUDGET // bound for bound in (*bounds, 512)]
-        buckets = dataset.bucket_by_sequence_length(lambda x: tf.size(x["decoder_target_tokens"]), bounds, sizes)
-        return buckets.as_numpy_iterator()
-
-    def in_loader():
-        return tasks.Loader(task, lengths, converter(pack=False), max_tokens=BUDGET, **ONE_PASS)
-
-    return harness.timed(lambda: loading.tally(in_tf_data() if way == "seqio" else in_loader()))
-
-
-def uncached(way: str):
-    """The result is the count alone: the two tokenizers break a few ties differently."""
-    task, lengths, converter = loading.setup("gcide")
-    import tasks
-
-    if way != "seqio":
-        task = tasks.Task("t", tasks.Text("corpus/gcide/*.txt"), preprocessors=task.preprocessors[1:], vocabulary=T5)
-    return harness.timed(lambda: loading.batches(task, lengths, converter, way, use_cached=False)[0])
-
-
-def own_step(kind: str, way: str):
-    task, lengths, converter = loading.setup("gcide")
-    task = loading.with_own_step(task, kind)
-    return harness.timed(lambda: loading.batches(task, lengths, converter, way, use_cached=kind != "none"))
-
-
-def generator(way: str):
-    loading.setup("gcide")
-    import seqio
-    import tensorflow as tf
-
-    import tasks
-
-    @tasks.provider(input_types={"targets": tasks.input_types.integer_value_sequence(256)})
-    def first_bytes(settings, path):
-        return ({"targets": list(line[:40])} for line in pathlib.Path(path).read_bytes().splitlines())
-
-    def in_tf_data(split, shuffle_files, seed=None):
-        spec = {"targets": tf.TensorSpec([None], tf.int32)}
-        return tf.data.Dataset.from_generator(lambda: first_bytes(None, path), output_signature=spec)
-
-    path, features = "corpus/gcide_one/train.txt", {"targets": seqio.Feature(seqio.PassThroughVocabulary(256), False)}
-    source = seqio.FunctionDataSource(in_tf_data, ["train"]) if way == "seqio" else tasks.Provider(first_bytes, path)
-    task = seqio.Task("t", source, features)
-    return harness.timed(
-        lambda: loading.batches(task, {"targets": 40}, lambda: seqio.LMFeatureConverter(False), way, use_cached=False)
-    )
+    if way == "seqio":
+        return equivalents.under_budget(examples(), BUDGET).as_numpy_iterator()
+    if way == "get_dataset":
+        batches = tasks.max_token_bucketize(examples(), BUDGET, include_padding=True)
+        return batches.map(lambda batch: {"targets": batch["targets"].to_tensor()}).as_numpy_iterator()
+    loader = tasks.Loader(job.task, job.lengths, job.converter(pack=False), max_tokens=BUDGET, **ONE_PASS)
+    return loader.as_dataset().as_numpy_iterator() if way == "as_dataset" else loader
 
 
 def properties() -> tuple[float, str]:
@@ -144,28 +116,45 @@ def properties() -> tuple[float, str]:
             next(loader)
 
     text = f"rows {fill(make(True, batch_size=BATCH)):.2%} full; padding {1 - fill(make(False, max_tokens=BUDGET)):.2%}"
-    for step in (10, 1_000_000):
+    for step in (10, 10_000, 1_000_000):
         with make(True, num_epochs=None, batch_size=1) as loader:
             collections.deque(itertools.islice(loader, step), 0)
         seconds, _ = harness.timed(functools.partial(resume, loader.get_state()))
-        text += f"; resuming at step {step:,} takes {seconds:.2f} s"
+        text += f"; resuming at step {step:,} takes {seconds:.3f} s"
     return 0, text
+
+
+def _copy_without_our_files() -> None:
+    """What seqio's tool would have written."""
+    for case in SIZES:
+        ours = shutil.ignore_patterns("taskcache*", "COMPLETED")
+        shutil.rmtree(f"bare_cache/{case}", ignore_errors=True)
+        shutil.copytree(f"loading_cache/{case}", f"bare_cache/{case}", ignore=ours)
+        pathlib.Path(f"bare_cache/{case}/COMPLETED").touch()
+
+
+def _agree(feature: str, ours: list[int], theirs: list[int]) -> bool:
+    if feature == "span_corruption":  # The noise is random, and tf.data drops a short window of each 4,096 documents.
+        return 0 <= ours[0] - theirs[0] <= 512 + 114 + 0.002 * theirs[0]
+    if feature == "no cache":  # The two tokenizers break a few ties differently.
+        return ours[0] == theirs[0] and abs(ours[1] / theirs[1] - 1) < 1e-5
+    return ours == theirs
+
+
+def compare(feature: str, case: str) -> None:
+    theirs = harness.call(read, feature, case, "seqio")
+    for way in ("Loader", "as_dataset", "get_dataset"):
+        if way == "get_dataset" and feature == "own converter":
+            continue
+        if way == "get_dataset" and feature != "token budget":
+            theirs = harness.call(read, feature, case, "seqio examples")
+        ours = harness.call(read, feature, case, way)
+        harness.compare(f"{case}, {feature}, {way}", ours, "seqio", theirs, functools.partial(_agree, feature))
 
 
 def run() -> None:
     loading.build()
+    _copy_without_our_files()
     print(harness.call(properties).result)
-    ours, theirs = (harness.call(span_corruption, way) for way in ("Loader", "seqio"))
-    # The noise is random, and tf.data's windows lose a tail of each batch of documents.
-    assert abs(ours.result / theirs.result - 1) < 0.002, (ours.result, theirs.result)
-    harness.compare("span corruption", ours, "tf.data", theirs, same=False)
-    for label, *call in (
-        ("books, split at 512", split_books),
-        ("token budget", token_budget),
-        ("uncached", uncached),
-        ("uncached, a plain seqio task", own_step, "none"),
-        ("uncached, a generator", generator),
-        ("a map of the user's after the cache", own_step, "map"),
-        ("a filter of the user's after the cache", own_step, "filter"),
-    ):
-        harness.compare(label, harness.call(*call, "Loader"), "seqio", harness.call(*call, "seqio"))
+    for feature, case in itertools.product((*_OBJECTIVES, *_OTHERS, *_UNCACHED), SIZES):
+        compare(feature, "books" if (feature, case) == ("split_long", "gcide") else case)
