@@ -75,7 +75,7 @@ def first_batches(kind: str, count: int, way: str):
 
     def work():
         batches = itertools.islice(make(task, {"targets": 64}, converter(), **options), count)
-        return np.unique([batch["decoder_target_tokens"] for batch in batches]).tolist()
+        return np.setdiff1d([batch["decoder_target_tokens"] for batch in batches], [0]).tolist()
 
     return harness.timed(work)
 

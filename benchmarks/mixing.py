@@ -36,7 +36,18 @@ def build(count: int) -> tuple[float, float]:
     return building, defining
 
 
-def first_batch(count: int, way: str) -> tuple[float, None]:
+def define_in_gin(count: int) -> tuple[float, None]:
+    harness.import_library()
+    import tasks
+
+    lines = [f"Task.vocabulary = '{T5}'", "all/Mixture.tasks = ['t.*']", "all/Mixture.default_rate = @Tokens()"]
+    for index in range(count):
+        lines += [f"t{index}/Task.source = @Text()", f"t{index}/Text.files = 'corpus/many/{index}.txt'"]
+    return harness.timed(lambda: tasks.load(gin_bindings=lines), 1)[0], None
+
+
+def first_batch(count: int, way: str) -> tuple[float, dict]:
+    """Each side draws other examples, so the result is only the batch's shapes."""
     harness.import_library()
 
     import seqio
@@ -47,7 +58,8 @@ def first_batch(count: int, way: str) -> tuple[float, None]:
     arguments = {"use_cached": True, "shuffle": True, "num_epochs": None, "seed": 0, "batch_size": 32}
     make = tasks.Loader if way == "Loader" else seqio.get_dataset
     converter = seqio.LMFeatureConverter()
-    return harness.timed(lambda: next(iter(make("all", {"targets": 512}, converter, **arguments))), 1)[0], None
+    seconds, batch = harness.timed(lambda: next(iter(make("all", {"targets": 512}, converter, **arguments))), 1)
+    return seconds, {name: list(array.shape) for name, array in batch.items()}
 
 
 def shares(steps: str) -> tuple[float, float]:
@@ -88,7 +100,8 @@ def run() -> None:
     for steps in ("split", "trimmed"):
         print(f"handbook at 128 tokens, {steps}: the worst share is off by {harness.call(shares, steps).result:.2%}")
     built = harness.call(build, SIZES[-1])
-    print(f"{SIZES[-1]} tasks: defined in {built.result:.2f} s, cached in {built.seconds:.1f} s", flush=True)
+    defined = f"{built.result:.2f} s in Python and {harness.call(define_in_gin, SIZES[-1]).seconds:.2f} s in gin"
+    print(f"{SIZES[-1]} tasks: defined in {defined}, cached in {built.seconds:.1f} s", flush=True)
     for count in SIZES:
         theirs = harness.call(first_batch, count, "seqio")
         for way in ("get_dataset", "Loader"):

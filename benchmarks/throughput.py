@@ -1,4 +1,4 @@
-"""Large builds, imports apart: against the bare tokenizer, and against Hugging Face `datasets`."""
+"""Builds, imports apart: against the bare tokenizer, and against Hugging Face `datasets`."""
 
 import concurrent.futures
 import glob
@@ -110,3 +110,4 @@ def run() -> None:
     for label, *job in (("GPT-2", many, inputs.GPT2), ("XLM-R on CJK", cjk, inputs.XLMR)):
         against_hugging_face(label, *job)
         counting(label, *job)
+    against_hugging_face("GPT-2 on tiny", inputs.repeated(1, 1, "tiny"), inputs.GPT2)

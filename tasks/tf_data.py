@@ -11,7 +11,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks
+from tasks import callbacks, chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.tf_private import map_inline, reseeding
@@ -120,7 +120,7 @@ class Traced:
 
     def __init__(self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], schema: pa.Schema, seed: int) -> None:
         waiting: list[list[np.ndarray]] = []
-        fetch = plain(lambda _: tuple(tf.numpy_function(lambda: waiting.pop(), [], _dtypes(schema))))
+        fetch = plain(lambda _: tuple(callbacks.numpy_function(waiting.pop, [], _dtypes(schema), stateful=True)))
         examples = _examples(tf.data.Dataset.range(1).map(fetch), schema)
         with reseeding(seed) as random_ops:
             dataset = steps(examples)
@@ -140,9 +140,7 @@ def from_chunk(chunk: Chunk) -> tf.data.Dataset:
 def from_chunks(read: Callable[[], Iterator[Chunk]], schema: pa.Schema) -> tf.data.Dataset:
     """A dataset of the examples that `read()` yields. It cannot be checkpointed."""
     signature = tuple(tf.TensorSpec(None, dtype) for dtype in _dtypes(schema))
-    source = tf.data.Dataset.from_generator(
-        lambda: (tuple(_arrays(chunk)) for chunk in read()), output_signature=signature
-    )
+    source = callbacks.from_generator(lambda: (tuple(_arrays(chunk)) for chunk in read()), signature)
     return _examples(source, schema)
 
 
@@ -170,7 +168,7 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
     def advance(saved: tuple[tf.Tensor, tf.Tensor], first_seed: tf.Tensor) -> tuple[Any, Any]:
         stream_seed = tf.where(saved[0] < 0, first_seed, saved[0])
         kinds = [tf.string, tf.bool, *_dtypes(schema)]
-        state, more, *arrays = tf.numpy_function(step, [stream_seed, saved[1]], kinds, stateful=False)
+        state, more, *arrays = callbacks.numpy_function(step, [stream_seed, saved[1]], kinds)
         return (stream_seed, tf.reshape(state, [])), (tf.reshape(more, []), *arrays)
 
     seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
@@ -189,7 +187,7 @@ def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
         raise TaskcacheError(message)
 
     failure = tf.data.Dataset.range(1).filter(
-        plain(lambda place: tf.reshape(tf.numpy_function(fail, [place], tf.bool, stateful=False), []))
+        plain(lambda place: tf.reshape(callbacks.numpy_function(fail, [place], tf.bool), []))
     )
     spec = dataset.element_spec
     return dataset.concatenate(failure.map(plain(lambda _: tf.experimental.Optional.empty(spec).get_value())))
@@ -207,7 +205,7 @@ def map_chunks(dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk]
             return _arrays(function(chunk, int(seed)))
 
         layout = tf.nest.map_structure(lambda _: 0, batch)
-        return tuple(tf.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], _dtypes(result), stateful=False))
+        return tuple(callbacks.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], _dtypes(result)))
 
     mapper = seqio.map_over_dataset(plain(apply), num_seeds=1 if seeded else None, num_parallel_calls=2)
     return _examples(mapper(_batches(dataset)), result)

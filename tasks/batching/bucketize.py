@@ -11,6 +11,7 @@ import tensorflow as tf
 from tasks import tf_data
 from tasks.batching import datasets
 from tasks.errors import TaskcacheError
+from tasks.tf_private import quick_in_python
 
 
 def max_token_bucketize(
@@ -71,7 +72,12 @@ def max_token_bucketize(
 
     if not isinstance(examples, tf.data.Dataset):
         return batches(examples)
-    return datasets.from_lists(lambda: batches(tf_data.on_own_threads(examples)), examples.element_spec)
+    dataset = quick_in_python(tf_data.on_own_threads(examples))
+    # A `len_fn` gets tensors. Arrays are several times quicker to measure and to stack.
+    in_numpy = len_fn is None and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
+    return datasets.from_lists(
+        lambda: batches(dataset.as_numpy_iterator() if in_numpy else dataset), dataset.element_spec
+    )
 
 
 def _shortest_first(items: Iterator[Any], size: int) -> Iterator[Any]:

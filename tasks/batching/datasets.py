@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tasks import chunks
+from tasks import callbacks, chunks
 from tasks.tf_data import plain
 from tasks.tf_private import quick_in_python
 
@@ -32,7 +32,7 @@ def from_batches(
     """A dataset of the batches that `read()` yields, each of about `batch_bytes`."""
     count = min(_BYTES_PER_CALL // max(1, batch_bytes), _BATCHES_PER_CALL)
     if count < 4:  # Stacking these would cost more than it saves.
-        return quick_in_python(tf.data.Dataset.from_generator(read, output_signature=signature).prefetch(2))
+        return quick_in_python(callbacks.from_generator(read, signature).prefetch(2))
 
     def stacks() -> Iterator[Batch]:
         for _, alike in itertools.groupby(read(), lambda batch: [array.shape for array in batch.values()]):
@@ -40,7 +40,7 @@ def from_batches(
                 yield {name: concatenated([batch[name][None] for batch in some]) for name in signature}
 
     stacked = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in signature.items()}
-    dataset = tf.data.Dataset.from_generator(stacks, output_signature=stacked).prefetch(1)
+    dataset = callbacks.from_generator(stacks, stacked).prefetch(1)
     # Unlike `unbatch`, this hands out views.
     return quick_in_python(dataset.flat_map(plain(tf.data.Dataset.from_tensor_slices)).prefetch(0))
 
@@ -55,7 +55,8 @@ def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf
 
     def stack(spec: tf.TypeSpec, *values: Any) -> Any:
         if isinstance(spec, tf.TensorSpec):
-            return np.stack(values)
+            # A bare string would lose its last NULs.
+            return np.array(values, object) if isinstance(values[0], bytes) else np.stack(values)
         if spec.ragged_rank == 1:
             return tf.RaggedTensor.from_row_lengths(np.concatenate(values), list(map(len, values)), validate=False)
         rows = [v if isinstance(v, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(v) for v in values]
@@ -68,6 +69,6 @@ def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf
         )
 
     signature = tf.nest.map_structure(batched, element_spec)
-    return tf.data.Dataset.from_generator(
-        lambda: (tf.nest.map_structure(stack, signature, *batch) for batch in read()), output_signature=signature
+    return callbacks.from_generator(
+        lambda: (tf.nest.map_structure(stack, signature, *batch) for batch in read()), signature
     )

@@ -82,7 +82,9 @@ def whole(file: File, encoding: str) -> Iterator[Block]:
         if end:
             block = _normal(b"".join([*pending, data[:end]]))
             yield Block(block, functools.partial(int, line))
-            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # Five times `bytes.count`'s speed.
+            line += int(
+                np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+            )  # Five times `bytes.count`'s speed.
             pending = []
         pending.append(data[end:])
     if rest := _normal(b"".join(pending)):

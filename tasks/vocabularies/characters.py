@@ -75,7 +75,7 @@ def _byte_level_pieces(model: Model) -> _Pieces:
     byte_of = np.r_[:256, unprintable, 0xFF].astype(np.uint8)
     byte_of[unprintable] = 0xFF
     # An added token and the id past the last get broken UTF-8, so that their rows are decoded.
-    tokens = [i not in model.added_ids and model.tokenizer.id_to_token(i) or " " for i in range(model.size)] + [" "]
+    tokens = [(i not in model.added_ids and model.tokenizer.id_to_token(i)) or " " for i in range(model.size)] + [" "]
     data = byte_of.take(np.frombuffer("".join(tokens).encode("utf-32-le"), "<u4"), mode="clip")
     offsets = chunks.offsets_of(_lengths(tokens))
     spelling = chunks.from_text_bytes(data, offsets)

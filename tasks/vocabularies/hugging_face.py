@@ -14,7 +14,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks
+from tasks import callbacks, chunks
 from tasks.errors import TaskcacheError
 from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
 from tasks.vocabularies.separator import Separator
@@ -138,7 +138,7 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
             return np.array([self.decode(row).encode() for row in rows.tolist()], object).reshape(array.shape[:-1])
 
         ids = ids.to_tensor(self.model.size) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
-        return tf.ensure_shape(tf.numpy_function(decode, [ids], tf.string, stateful=False), ids.shape[:-1])
+        return tf.ensure_shape(callbacks.numpy_function(decode, [ids], tf.string), ids.shape[:-1])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, HuggingFace) or (self.eos_id, self.vocab_size) != (other.eos_id, other.vocab_size):

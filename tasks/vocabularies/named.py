@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tasks import chunks
+from tasks import callbacks, chunks
 
 
 class NamedVocabulary(abc.ABC):
@@ -47,6 +47,6 @@ def encode_in_graph(vocabulary: NamedVocabulary, texts: tf.Tensor | tf.RaggedTen
     def encode(flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return chunks.rows(vocabulary.encode_batch(pa.array(flat, chunks.TEXT)))
 
-    ids, offsets = tf.numpy_function(encode, [tf.reshape(texts, [-1])], [tf.int32, tf.int64], stateful=False)
+    ids, offsets = callbacks.numpy_function(encode, [tf.reshape(texts, [-1])], [tf.int32, tf.int64])
     ids = tf.reshape(ids, [-1])
     return tf.RaggedTensor.from_row_splits(ids, tf.reshape(offsets, [-1]), validate=False) if texts.shape.rank else ids

@@ -35,11 +35,13 @@ def test_nothing_is_lost_and_the_budget_holds(lengths, budget, size, padding):
     assert all((len(batch) * max(batch) if padding else sum(batch)) <= budget for batch in batches)
 
 
-def test_a_dataset_gives_ragged_batches():
+@pytest.mark.parametrize("len_fn", [None, lambda example: example["n"].numpy()])
+def test_a_dataset_gives_ragged_batches(len_fn):
     dataset = tf.data.Dataset.from_tensor_slices(LENGTHS).map(
-        lambda n: {"targets": tf.range(n), "n": n, "deep": tf.zeros([0, 2])[: n // 9]}
+        lambda n: {"targets": tf.range(n), "n": n, "deep": tf.zeros([0, 2])[: n // 9], "text": "a\0"}
     )
-    batches = list(tasks.max_token_bucketize(dataset, 5))
+    batches = list(tasks.max_token_bucketize(dataset, 5, len_fn))
+    assert batches[0]["text"].numpy().tolist() == [b"a\0"] * 4
     assert [batch["n"].numpy().tolist() for batch in batches] == bucketize(LENGTHS, 5)
     assert batches[0]["targets"].to_list() == [[0], [0], [0], [0, 1]]
 
