@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import pathlib
+import sys
 
 from benchmarks import harness
 
@@ -20,4 +21,9 @@ os.chdir(arguments.folder)
 harness.command("-c", "from benchmarks import inputs; inputs.prepare()")
 for name in arguments.names or NAMES:
     print(f"\n## {name}", flush=True)
-    importlib.import_module(f"benchmarks.{name}").run()
+    try:
+        importlib.import_module(f"benchmarks.{name}").run()
+    except RuntimeError as error:
+        harness.FAILURES.append(f"{name} stopped early:\n{error}")
+        print(harness.FAILURES[-1], flush=True)
+sys.exit("\n".join(harness.FAILURES) or None)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 CORES = len(os.sched_getaffinity(0))
+FAILURES: list[str] = []  # One of them does not end an hour's run.
 
 
 @dataclasses.dataclass
@@ -82,9 +83,12 @@ def both_ways(function: Callable[..., Any], *arguments: Any) -> list[Timing]:
 
 def compare(label: str, ours: Timing, peer: str, theirs: Timing, agree: Callable | None = operator.eq) -> None:
     """`agree` tells from the results whether both came to the same tokens; None where they do different jobs."""
-    assert not agree or agree(ours.result, theirs.result), (label, ours.result, theirs.result)
+    if agree and not agree(ours.result, theirs.result):
+        FAILURES.append(f"{label}: we came to {ours.result}, and {peer} to {theirs.result}.")
+        print(FAILURES[-1], flush=True)
+        return
     print(
-        f"{label:<52}{ours.seconds:7.2f} s {ours.megabytes:6.0f} MB | {peer:<16}{theirs.seconds:7.2f} s"
+        f"{label:<52}{ours.seconds:8.3f} s {ours.megabytes:6.0f} MB | {peer:<16}{theirs.seconds:8.3f} s"
         f" {theirs.megabytes:6.0f} MB | {theirs.seconds / ours.seconds:6.2f}x",
         flush=True,
     )

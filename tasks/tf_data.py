@@ -118,18 +118,23 @@ def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
 class Traced:
     """Dataset steps that are traced once, and then run on one chunk after another, by one thread at a time."""
 
-    def __init__(self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], schema: pa.Schema, seed: int) -> None:
-        waiting: list[list[np.ndarray]] = []
-        fetch = plain(lambda _: tuple(callbacks.numpy_function(waiting.pop, [], _dtypes(schema), stateful=True)))
-        examples = _examples(tf.data.Dataset.range(1).map(fetch), schema)
+    def __init__(self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], first: Chunk, seed: int) -> None:
+        # A step may read its input more than once, and already while it is applied.
+        self._held = held = [first]
+        kinds = _dtypes(first.schema)
+        fetch = plain(lambda _: tuple(callbacks.numpy_function(lambda: _arrays(held[0]), [], kinds, stateful=True)))
+        examples = _examples(tf.data.Dataset.range(1).map(fetch), first.schema)
         with reseeding(seed) as random_ops:
             dataset = steps(examples)
         self.repeats_noise = bool(random_ops)
-        self.element_spec, self._waiting, self._read = dataset.element_spec, waiting, _reader(on_own_threads(dataset))
+        self.element_spec, self._read = dataset.element_spec, _reader(on_own_threads(dataset))
 
     def __call__(self, chunk: Chunk) -> list[Chunk]:
-        self._waiting[:] = [_arrays(chunk)]
-        return list(self._read())
+        self._held[:] = [chunk]
+        try:
+            return list(self._read())
+        finally:
+            self._held.clear()  # TensorFlow may keep `fetch` for good.
 
 
 def from_chunk(chunk: Chunk) -> tf.data.Dataset:

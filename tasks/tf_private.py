@@ -41,7 +41,7 @@ def reseeding(seed: int) -> Iterator[list[str]]:
     names: list[str] = []
 
     def reseed(kind: str, inputs: Any, attrs: Any, outputs: Sequence[Any], op_name: str, graph: Any = None) -> None:
-        if graph is not None and outputs and "seed2" in attrs[::2]:
+        if graph is not None and outputs and "seed2" in attrs[::2] and _is_traced_anew(graph):
             op = outputs[0].op
             if op.get_attr("seed") or op.get_attr("seed2"):
                 op._set_attr("seed", tf.compat.v1.AttrValue(i=op.get_attr("seed") ^ seed))
@@ -52,6 +52,14 @@ def reseeding(seed: int) -> Iterator[list[str]]:
         yield names
     finally:
         op_callbacks.remove_op_callback(reseed)
+
+
+def _is_traced_anew(graph: tf.Graph) -> bool:
+    """False within a `tf.function`, whose graph would keep the seed of whichever call came first."""
+    if not graph.building_function:
+        return True
+    is_part = graph.is_control_flow_graph or graph.name.startswith("Dataset_")
+    return is_part and _is_traced_anew(graph.outer_graph)
 
 
 def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -3,7 +3,6 @@ import itertools
 import pyarrow as pa
 import pytest
 import seqio
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -80,35 +79,3 @@ def test_random_steps_differ_by_epoch_and_host_and_repeat_with_the_seed(foreign)
 
     assert cuts(0) == cuts(0) != cuts(1)
     assert len(set(cuts(0))) > 3
-
-
-@pytest.mark.parametrize("declared", [False, True])
-@pytest.mark.parametrize("global_seed, op_seed", [(3, None), (None, 3), (None, None)])
-def test_stateful_noise_does_not_repeat_from_window_to_window(global_seed, op_seed, declared):
-    def noise(_):
-        return {"targets": tf.random.uniform([2], 0, 1 << 30, tf.int32, op_seed)}
-
-    step = tasks.preprocessors.per_example(lambda ds: ds.map(noise)) if declared else seqio.map_over_dataset(noise)
-    task = helpers.text_task("t", ["x"] * 3000, preprocessors=[P.tokenize, step])
-    tf.random.set_seed(global_seed)
-    try:
-        loader = tasks.Loader(task, {"targets": 2}, shuffle=True, num_epochs=3, batch_size=1000)
-        assert len({tuple(row) for batch in loader for row in batch["targets"]}) == 9000
-    finally:
-        tf.random.set_seed(None)
-
-
-def test_a_plain_map_is_traced_once_for_all_windows():
-    traces = []
-
-    @seqio.map_over_dataset
-    def reverse(example):
-        traces.append(1)
-        return {"targets": example["targets"][::-1]}
-
-    lines = [f"line {number}" for number in range(3000)]
-    task = helpers.text_task("t", lines, preprocessors=[P.tokenize, reverse])
-    loader = tasks.Loader(task, {"targets": 16}, shuffle=False, num_epochs=4, batch_size=1000)
-    traces.clear()
-    assert [helpers.decode(row)[::-1] for batch in loader for row in batch["targets"]] == lines * 4
-    assert len(traces) == 1

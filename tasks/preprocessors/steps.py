@@ -230,7 +230,7 @@ class Steps:
                 stop += 1
             foreign, key = self[index:stop], (index, chunk.schema)
             apply = functools.partial(foreign.on_dataset, seed=step_seed)
-            traced = self._traced.pop(key, None) or tf_data.Traced(apply, chunk.schema, step_seed)
+            traced = self._traced.pop(key, None) or tf_data.Traced(apply, chunk, step_seed)
             parts = traced(chunk)
             # Any other step may have taken this chunk's seed.
             if all(map(is_plain_map, foreign.steps)) and not traced.repeats_noise:

@@ -248,7 +248,8 @@ class Pipeline:
 
 def _is_one_tiny_file(source: seqio.DataSource, split: str) -> bool:
     """Whether each epoch gives the same few examples in the same order."""
-    if type(source) not in (seqio.TextLineDataSource, seqio.TFExampleDataSource):
+    has_stock_reader = type(source) is seqio.TFExampleDataSource and source.reader_cls is tf.data.TFRecordDataset
+    if type(source) is not seqio.TextLineDataSource and not has_stock_reader:
         return False
     files = source.list_shards(split)
     return len(files) == 1 and os.path.isfile(files[0]) and os.path.getsize(files[0]) <= TINY_BYTES

@@ -73,3 +73,17 @@ def test_a_stream_of_seqios_source_has_the_examples_of_its_dataset(files, seeded
     pipeline = Pipeline(task, Request({"targets": 32}, num_epochs=20))
     ((rows, _),) = taken(pipeline.stream(5), [1000])
     assert rows and [helpers.decode(row["targets"]) for row in rows] == helpers.texts(pipeline.dataset(5))
+
+
+def test_a_reader_of_the_users_is_asked_in_each_epoch():
+    with tf.io.TFRecordWriter("t.tfrecord") as writer:
+        for number in range(5):
+            writer.write(seqio.dict_to_tfexample({"targets": [number + 1]}).SerializeToString())
+    source = seqio.TFExampleDataSource(
+        {"train": "t.tfrecord"},
+        {"targets": tf.io.FixedLenFeature([1], tf.int64)},
+        reader_cls=lambda path: tf.data.TFRecordDataset(path).shuffle(5).take(2),
+    )
+    task = seqio.Task("t", source, {"targets": seqio.Feature(seqio.PassThroughVocabulary(9), False, dtype=tf.int64)})
+    ((rows, _),) = taken(Pipeline(task, Request({"targets": 1}, num_epochs=100)).stream(5), [1000])
+    assert {row["targets"][0] for row in rows} == {1, 2, 3, 4, 5}
