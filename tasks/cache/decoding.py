@@ -9,10 +9,8 @@ import pyarrow as pa
 
 from tasks import chunks
 from tasks.cache import features
+from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from tasks.chunks import Chunk
-
-# The fields of `tf.train.Feature`.
-_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,16 +87,16 @@ def _values(messages: Messages, key: str, leaf: pa.DataType) -> tuple[pa.Array, 
     """All values stored under a key, and where each example's start."""
     from tasks.cache import wire
 
-    kind = {chunks.TEXT: _BYTES_LIST, pa.float32(): _FLOAT_LIST}.get(leaf, _INT64_LIST)
+    kind = {chunks.TEXT: BYTES_LIST, pa.float32(): FLOAT_LIST}.get(leaf, INT64_LIST)
     spans, bounds = wire.feature_spans(messages.data, messages.spans, np.frombuffer(key.encode(), np.uint8), kind)
     offsets = chunks.offsets_of(spans[:, 1] - spans[:, 0])
-    if kind == _INT64_LIST:
+    if kind == INT64_LIST:
         numbers = chunks.allocate(offsets[-1], np.int64 if leaf == pa.int64() else np.int32)
         offsets = wire.decode_varints(messages.data, spans, numbers)
         return pa.array(numbers[: offsets[-1]].astype(leaf.to_pandas_dtype(), copy=False)), offsets[bounds]
     data = chunks.allocate(offsets[-1], np.uint8)
     wire.copy_bytes(messages.data, spans, data)
-    if kind == _BYTES_LIST:
+    if kind == BYTES_LIST:
         return chunks.from_text_bytes(data, offsets), bounds
     if (offsets % 4).any():
         raise wire.MalformedError

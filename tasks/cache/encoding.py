@@ -13,11 +13,9 @@ import pyarrow as pa
 
 from tasks import chunks
 from tasks.cache import features
+from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from tasks.chunks import Chunk
 
-# Protobuf tags of the length-prefixed fields 1, 2 and 3.
-_FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"
-_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = _FIRST, _SECOND, _THIRD
 _TABLE_BITS = 18
 
 # A message for each example, as parts to be joined: the same bytes for all, or a column.
@@ -36,28 +34,33 @@ def records(chunk: Chunk) -> pa.Array:
             bounds = offsets[bounds]
         fixed = [size for size in chunks.shape_of(column.type)[0] if size is not None]
         entries += _entry(name, values, bounds * int(np.prod(fixed)))
-    return _framed(chunks.joined(_field(_FIRST, entries)))
+    return _framed(chunks.joined(_field(1, entries)))
 
 
 def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
     """One entry of the map `Features.feature`; `bounds` gives each example's part of `values`."""
     if values.type == chunks.TEXT:
-        strings = _field(_FIRST, [values])
+        strings = _field(1, [values])
         is_one_each = (np.diff(bounds) == 1).all()
-        feature = _field(_BYTES_LIST, strings if is_one_each else [chunks.grouped(chunks.joined(strings), bounds)])
+        feature = _field(BYTES_LIST, strings if is_one_each else [chunks.grouped(chunks.joined(strings), bounds)])
     elif pa.types.is_floating(values.type):
         floats = values.to_numpy().astype("<f4", copy=False)
-        feature = _field(_FLOAT_LIST, _field(_FIRST, [chunks.from_text_bytes(floats, bounds * 4)]))
+        feature = _field(FLOAT_LIST, _field(1, [chunks.from_text_bytes(floats, bounds * 4)]))
     else:
         varints = _varints(values.to_numpy(zero_copy_only=False))
-        feature = _field(_INT64_LIST, _field(_FIRST, [chunks.grouped(varints, bounds)]))
+        feature = _field(INT64_LIST, _field(1, [chunks.grouped(varints, bounds)]))
     name = key.encode()
-    return _field(_FIRST, [_FIRST + _varints(np.array([len(name)]))[0].as_py() + name, *_field(_SECOND, feature)])
+    return _field(1, [_tag(1) + _varints(np.array([len(name)]))[0].as_py() + name, *_field(2, feature)])
 
 
-def _field(tag: bytes, parts: _Parts) -> _Parts:
+def _tag(number: int) -> bytes:
+    """What a length-prefixed protobuf field starts with."""
+    return bytes([number << 3 | 2])
+
+
+def _field(number: int, parts: _Parts) -> _Parts:
     sizes = sum(len(part) if isinstance(part, bytes) else np.diff(chunks.text_bytes(part)[1]) for part in parts)
-    return [tag, _varints(np.asarray(sizes)), *parts]
+    return [_tag(number), _varints(np.asarray(sizes)), *parts]
 
 
 def _varints(values: np.ndarray) -> pa.Array:

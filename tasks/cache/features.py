@@ -12,6 +12,8 @@ from tasks.errors import TaskcacheError
 
 # The types that seqio's reader can parse.
 DTYPES = {"string": chunks.TEXT, "int32": pa.int32(), "int64": pa.int64(), "float32": pa.float32(), "bool": pa.bool_()}
+# The fields of `tf.train.Feature`.
+BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3
 
 
 def describe(schema: pa.Schema) -> dict[str, dict[str, Any]]:

@@ -57,7 +57,7 @@ def _local(path: str, verb: str) -> Iterator[BinaryIO]:
     """For shards and runs, gfile is slow: it copies the bytes twice, and keeps the GIL while it writes."""
     try:
         with open(path, "rb" if verb == "read" else "wb") as file:
-            yield file  # type: ignore[misc]
+            yield file
     except OSError as error:
         raise PassingError(f"Cannot {verb} the cache file {path}: {error.strerror}") from None
 
