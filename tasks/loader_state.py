@@ -56,7 +56,10 @@ def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str
             )
     for name, value in definition.items():
         if state["definition"].get(name) != value:
-            raise TaskcacheError(f"The state was saved from another definition: {_MEANINGS[name]} changed since.")
+            raise TaskcacheError(
+                f"The state was saved from another definition: {_MEANINGS[name]} changed since."
+                " Go back to the definitions and caches of that run, or start without the state."
+            )
 
 
 def _data(pipeline: Pipeline) -> Any:
