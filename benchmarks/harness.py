@@ -73,6 +73,10 @@ def in_turns(ours: Callable[[], Timing], theirs: Callable[[], Timing], patience:
     rounds = [(ours(), theirs())]
     if rounds[0][1].seconds < patience:
         rounds.append((ours(), theirs()))
+    return best_of_each(rounds)
+
+
+def best_of_each(rounds: list[tuple[Timing, Timing]]) -> list[Timing]:
     return [min(side, key=lambda timing: timing.seconds) for side in zip(*rounds, strict=True)]
 
 

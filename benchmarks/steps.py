@@ -142,13 +142,14 @@ def _agree(feature: str, ours: list[int], theirs: list[int]) -> bool:
 
 
 def compare(feature: str, case: str) -> None:
-    theirs = harness.call(read, feature, case, "seqio")
-    for way in ("Loader", "as_dataset", "get_dataset"):
-        if way == "get_dataset" and feature == "own converter":
-            continue
-        if way == "get_dataset" and feature != "token budget":
-            theirs = harness.call(read, feature, case, "seqio examples")
-        ours = harness.call(read, feature, case, way)
+    measure = functools.partial(harness.call, read, feature, case)
+    baseline = functools.cache(measure)
+    for way in ("Loader", "as_dataset", *(() if feature == "own converter" else ("get_dataset",))):
+        their_way = "seqio examples" if way == "get_dataset" and feature != "token budget" else "seqio"
+        rounds = [(baseline(their_way), measure(way))]
+        if rounds[0][0].seconds < 1.5 * rounds[0][1].seconds:  # Closer than a machine's speed drifts.
+            rounds.append((measure(their_way), measure(way)))
+        theirs, ours = harness.best_of_each(rounds)
         harness.compare(f"{case}, {feature}, {way}", ours, "seqio", theirs, functools.partial(_agree, feature))
 
 
