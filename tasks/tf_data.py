@@ -158,12 +158,13 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
     """
     # Streams left open by the last steps, so that the next step need not open one again.
     live: collections.OrderedDict[tuple[int, bytes], Stream] = collections.OrderedDict()
+    end = [b"null", False, *_arrays(chunks.empty(schema))]
 
     def step(stream_seed: np.ndarray, state: bytes) -> list[Any]:
         stream = live.pop((int(stream_seed), state), None) or open_stream(int(stream_seed), json.loads(state))
         chunk = _take_some(stream)
         if chunk is None:
-            return [state, False, *_arrays(chunks.empty(schema))]
+            return [state, *end[1:]]
         state = json.dumps(stream.state()).encode()
         live[int(stream_seed), state] = stream
         while len(live) > 4:
@@ -173,7 +174,7 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
     def advance(saved: tuple[tf.Tensor, tf.Tensor], first_seed: tf.Tensor) -> tuple[Any, Any]:
         stream_seed = tf.where(saved[0] < 0, first_seed, saved[0])
         kinds = [tf.string, tf.bool, *_dtypes(schema)]
-        state, more, *arrays = callbacks.numpy_function(step, [stream_seed, saved[1]], kinds)
+        state, more, *arrays = callbacks.numpy_function(step, [stream_seed, saved[1]], kinds, end=end)
         return (stream_seed, tf.reshape(state, [])), (tf.reshape(more, []), *arrays)
 
     seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
