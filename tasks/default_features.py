@@ -6,7 +6,7 @@ from typing import Any
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, tf_data
+from tasks import chunks, tf_data, tf_specs
 from tasks.cache import features as cached_features
 from tasks.cache import lookup
 from tasks.errors import TaskcacheError
@@ -54,7 +54,7 @@ def infer(task: seqio.Task, vocabulary: seqio.Vocabulary | None, names: Sequence
 
 def _source_spec(task: seqio.Task) -> dict[str, tf.TypeSpec]:
     try:
-        return tf_data.spec_of(task.source.schema)
+        return tf_specs.spec_of(task.source.schema)
     except TaskcacheError as error:
         return _cached_spec(task, error)
 
@@ -78,7 +78,7 @@ def _spec_at_tokenizer(
             dataset = source.get_dataset(split=next(iter(source.splits)), shuffle=False)
     except (ValueError, tf.errors.OpError) as error:
         return _cached_spec(task, error)
-    spec = tf_data.spec_of(schema) if dataset is None else head.on_dataset(dataset, 0).element_spec
+    spec = tf_specs.spec_of(schema) if dataset is None else head.on_dataset(dataset, 0).element_spec
     return _checked(task, spec, is_last) if isinstance(spec, Mapping) else {}
 
 
@@ -100,6 +100,6 @@ def _cached_spec(task: seqio.Task, error: Exception) -> dict[str, tf.TypeSpec]:
     cache = next(lookup.complete_caches(task.name, lookup.folders()), None)
     if cache is None:
         raise TaskcacheError(f"Task '{task.name}': {error}") from None
-    spec = tf_data.spec_of(cached_features.schema_of(cache.info(cache.splits[0])))
+    spec = tf_specs.spec_of(cached_features.schema_of(cache.info(cache.splits[0])))
     texts = {name.removesuffix(PRETOKENIZED): spec.pop(name) for name in list(spec) if name.endswith(PRETOKENIZED)}
     return {**spec, **texts}

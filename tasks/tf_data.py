@@ -3,7 +3,7 @@
 import collections
 import json
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from tasks import callbacks, chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.tf_private import map_inline, reseeding
+from tasks.tf_specs import UnchunkableError, checked_features, dtype_of, schema_of, shape_is_open
 
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
@@ -26,10 +27,6 @@ _SHAPE = "\0shape"
 
 # AutoGraph would parse the source of each of these small functions, to no purpose.
 plain = tf.autograph.experimental.do_not_convert
-
-
-class UnchunkableError(TaskcacheError):
-    """A dataset whose elements no chunk can hold."""
 
 
 class Stream(Protocol):
@@ -47,55 +44,13 @@ def drain(stream: Stream) -> Iterator[Chunk]:
     return iter(lambda: stream.take(1 << 62), None)
 
 
-def schema_of(spec: Any) -> pa.Schema:
-    """The schema of chunks that hold a dataset's elements."""
-    fields = []
-    for name, feature in _features(spec).items():
-        if _shape_is_open(feature):
-            raise UnchunkableError(
-                f"Feature '{name}' has the shape {feature.shape}, and only its first dimension may be unknown."
-                " Set its shape with tf.ensure_shape, or make it a tf.RaggedTensor."
-            )
-        varying = getattr(feature, "ragged_rank", 0) + 1 if feature.shape.rank else 0
-        levels = [np.zeros(1, np.int64)] * varying
-        fields.append((name, chunks.nest(pa.array([], _leaf(feature.dtype)), levels, feature.shape[varying:]).type))
-    return pa.schema(fields)
-
-
-def spec_of(schema: pa.Schema) -> dict[str, tf.TypeSpec]:
-    """The `element_spec` of the examples in chunks of this schema."""
-    specs = {}
-    for field in schema:
-        shape, leaf = chunks.shape_of(field.type)
-        ragged_rank = shape.count(None) - 1
-        if ragged_rank > 0:
-            specs[field.name] = tf.RaggedTensorSpec(shape, dtype_of(leaf), ragged_rank)
-        else:
-            specs[field.name] = tf.TensorSpec(shape, dtype_of(leaf))
-    return specs
-
-
-def dtype_of(leaf: pa.DataType) -> tf.DType:
-    """TensorFlow's name for the type of a column's values."""
-    return tf.string if leaf == chunks.TEXT else tf.as_dtype(leaf.to_pandas_dtype())
-
-
-def is_chunkable(spec: Any) -> bool:
-    """Whether a chunk can hold a feature."""
-    try:
-        schema_of({"feature": spec})
-    except UnchunkableError:
-        return False
-    return True
-
-
 def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
     """Reads a dataset of dicts in small chunks."""
     yield from _reader(dataset)()
 
 
 def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
-    unshaped = [name for name, spec in _features(dataset.element_spec).items() if _shape_is_open(spec)]
+    unshaped = [name for name, spec in checked_features(dataset.element_spec).items() if shape_is_open(spec)]
 
     def flatten(example: dict[str, Any]) -> dict[str, Any]:
         shapes = {name + _SHAPE: tf.shape(example[name]) for name in unshaped}
@@ -227,28 +182,6 @@ def _take_some(stream: Stream) -> Chunk | None:
         rows, size = rows + part.num_rows, size + part.nbytes
         wanted = min(_EXAMPLES_PER_CALL, rows * _BYTES_PER_CALL // size) - rows
     return chunks.concat(parts) if parts else None
-
-
-def _features(spec: Any) -> Mapping[str, tf.TensorSpec | tf.RaggedTensorSpec]:
-    if not isinstance(spec, Mapping) or not spec:
-        raise UnchunkableError(f"An example must be a dict of features, such as {{'targets': text}}, but is {spec}.")
-    for name, feature in spec.items():
-        if not isinstance(feature, tf.TensorSpec | tf.RaggedTensorSpec):
-            raise UnchunkableError(
-                f"Feature '{name}' is {feature}, not a dense or ragged tensor. Convert or drop it in a preprocessor."
-            )
-        dtype = feature.dtype
-        if not (dtype.is_integer or dtype in (tf.string, tf.bool, tf.float16, tf.float32, tf.float64)):
-            raise UnchunkableError(f"Feature '{name}' has the type {dtype.name}. Cast or drop it in a preprocessor.")
-    return spec
-
-
-def _shape_is_open(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> bool:
-    return spec.shape.rank is None or not spec.shape[getattr(spec, "ragged_rank", 0) + 1 :].is_fully_defined()
-
-
-def _leaf(dtype: tf.DType) -> pa.DataType:
-    return chunks.TEXT if dtype == tf.string else pa.from_numpy_dtype(dtype.as_numpy_dtype)
 
 
 def _batches(dataset: tf.data.Dataset) -> tf.data.Dataset:

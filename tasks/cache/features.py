@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import seqio
 
-from tasks import chunks, tf_data
+from tasks import chunks, tf_specs
 from tasks.errors import TaskcacheError
 
 # The types that seqio's reader can parse.
@@ -21,7 +21,7 @@ def describe(schema: pa.Schema) -> dict[str, dict[str, Any]]:
     described = {}
     for field in schema:
         shape, leaf = chunks.shape_of(field.type)
-        dtype = tf_data.dtype_of(leaf).name
+        dtype = tf_specs.dtype_of(leaf).name
         if dtype not in DTYPES:
             raise TaskcacheError(
                 f"Feature '{field.name}' is {dtype}, and a cache holds only {', '.join(DTYPES)}."

@@ -9,7 +9,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, randomness, tf_data
+from tasks import chunks, randomness, tf_data, tf_specs
 from tasks.cache import lookup
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
@@ -62,9 +62,9 @@ class Mix:
         schemas = [pipeline.schema for pipeline in self.pipelines]
         if sample_fn is None and None not in schemas:
             for pipeline, schema in zip(self.pipelines, schemas, strict=True):
-                pipeline.validate(tf_data.spec_of(schema))
-            specs = [tf_data.spec_of(self.conform(i, chunks.empty(schema)).schema) for i, schema in enumerate(schemas)]
-            return tf_data.from_stream(self.stream, tf_data.schema_of(self._common_spec(specs)), seed)
+                pipeline.validate(tf_specs.spec_of(schema))
+            specs = [tf_specs.spec_of(self.conform(i, chunks.empty(schema)).schema) for i, schema in enumerate(schemas)]
+            return tf_data.from_stream(self.stream, tf_specs.schema_of(self._common_spec(specs)), seed)
 
         datasets = [self._task_dataset(pipeline, seed) for pipeline in self.pipelines]
         spec = self._common_spec([dataset.element_spec for dataset in datasets])
@@ -74,8 +74,8 @@ class Mix:
         if self.request.num_epochs is not None and not self.stop_on_empty:
             # tf.data would go on drawing the tasks that have ended, which takes long if the rest have tiny rates.
             try:
-                return tf_data.from_stream(self.stream, tf_data.schema_of(spec), seed)
-            except tf_data.UnchunkableError:
+                return tf_data.from_stream(self.stream, tf_specs.schema_of(spec), seed)
+            except tf_specs.UnchunkableError:
                 pass
         schema = pa.schema({TASK: pa.int64()})
         draws = tf_data.from_stream(lambda seed, state: _Draws(self.schedule(seed, state)), schema, seed)
@@ -159,7 +159,7 @@ class MixedStream:
                 self._schedule.ended.add(index)
                 break
             if is_new:
-                pipeline.validate(tf_data.spec_of(part.schema))
+                pipeline.validate(tf_specs.spec_of(part.schema))
             parts.append(self._mix.conform(index, part))
             taken += part.num_rows
         return taken

@@ -18,7 +18,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, randomness, seqio_private, tf_data
+from tasks import chunks, randomness, seqio_private, tf_data, tf_specs
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.tf_private import WithCallsInFlight
@@ -238,7 +238,7 @@ class Steps:
             if not parts and not (carried and last):
                 return chunk.slice(0, 0)
             # A later step may still have to give up what it carries.
-            parts = parts or [chunks.empty(tf_data.schema_of(traced.element_spec))]
+            parts = parts or [chunks.empty(tf_specs.schema_of(traced.element_spec))]
             chunk, index = chunks.concat(parts), stop
         return chunk
 
@@ -250,7 +250,7 @@ class Steps:
                     try:
                         dataset = tf_data.map_chunks(dataset, functools.partial(_with_seed, function), seeded=False)
                         continue
-                    except (NeedsTensorFlowError, tf_data.UnchunkableError):
+                    except (NeedsTensorFlowError, tf_specs.UnchunkableError):
                         pass
                 if function:
                     dataset = WithCallsInFlight(dataset, tf_data.CALLS_IN_FLIGHT)

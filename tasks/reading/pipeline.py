@@ -11,7 +11,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, randomness, seqio_private, tf_data
+from tasks import chunks, randomness, seqio_private, tf_data, tf_specs
 from tasks.cache import lookup
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import objectives, tokens
@@ -108,7 +108,7 @@ class Pipeline:
             # The last steps are cheaper on chunks, where they can also count what they trim.
             last = [] if self._asks_task else list(itertools.takewhile(tokens.is_one_to_one, reversed(self._after)))
             dataset, keep = self._examples(seed, len(last), for_stream=True), self.request.keep
-            if keep is not None and not all(map(tf_data.is_chunkable, dataset.element_spec.values())):
+            if keep is not None and not all(map(tf_specs.is_chunkable, dataset.element_spec.values())):
                 kept = {*keep, *self.task.output_features}
                 dataset = dataset.map(tf_data.plain(lambda example: {k: v for k, v in example.items() if k in kept}))
             return DatasetStream(dataset, state, self._steps([tokens.count_trimmed, *reversed(last)]))
@@ -203,7 +203,7 @@ class Pipeline:
         joined = max((i + 1 for i, step in enumerate(self.steps.steps) if objectives.joins_documents(step)), default=0)
         if joined > count and self.steps[:joined].per_example:
             traced = self.steps[count:joined].on_dataset(tf_data.from_chunk(chunks.empty(schema)), 0)
-            count, schema = joined, tf_data.schema_of(dict(sorted(traced.element_spec.items())))
+            count, schema = joined, tf_specs.schema_of(dict(sorted(traced.element_spec.items())))
         open_stream: Callable[[int, Any], tf_data.Stream]
         open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
         return tf_data.from_stream(open_stream, schema, seed), self.steps[count:]

@@ -82,9 +82,8 @@ def whole(file: File, encoding: str) -> Iterator[Block]:
         if end:
             block = _normal(b"".join([*pending, data[:end]]))
             yield Block(block, functools.partial(int, line))
-            line += int(
-                np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-            )  # Five times `bytes.count`'s speed.
+            # Quicker than `bytes.count`.
+            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             pending = []
         pending.append(data[end:])
     if rest := _normal(b"".join(pending)):

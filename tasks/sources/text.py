@@ -70,7 +70,7 @@ class Text(LineSource):
             yield pa.record_batch({self.feature: _filled_lines(self._decodable(block, bad_rows))})
 
     def _decodable(self, block: lines.Block, bad_rows: BadRows) -> bytes:
-        if chunks.is_utf8(chunks.from_text_bytes(block.data, np.array([0, len(block.data)]))):
+        if lines.decodes(block.data):
             return block.data
         texts = block.data.split(b"\n")
         for index, text in enumerate(texts):

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks import chunks, tf_data
+from tasks import chunks, tf_data, tf_specs
 from tasks.cache import decoding, encoding, features
 from tests import helpers
 
@@ -95,7 +95,7 @@ def test_records_that_do_not_match_the_info_file_are_refused():
 @given(EXAMPLES)
 def test_a_chunk_survives_tf_data(examples):
     dataset = tf_data.from_chunk(pa.RecordBatch.from_pylist(examples, SCHEMA))
-    assert dataset.element_spec == tf_data.spec_of(SCHEMA)
+    assert dataset.element_spec == tf_specs.spec_of(SCHEMA)
     assert helpers.plain(dataset) == examples
     assert chunks.concat(list(tf_data.to_chunks(dataset))).to_pylist() == examples
 
