@@ -13,7 +13,7 @@ from benchmarks import harness, inputs
 def build(kind: str, pattern: str, vocabulary: str, flags: list[str], times: int = 2) -> tuple[float, int]:
     import cache_tool
 
-    cache_tool.startup.import_library()
+    cache_tool.startup.take_over_process()
     pathlib.Path("one.gin").write_text(
         f"t/Task.source = @{kind}()\nt/{kind}.files = {pattern!r}\nt/Task.vocabulary = {vocabulary!r}\n"
     )

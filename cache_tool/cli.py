@@ -6,14 +6,17 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from absl import flags, logging
+from absl import flags
 
 from cache_tool import flags as tool_flags
 from cache_tool import startup
 
 
-def main(arguments: Sequence[str]) -> int:
-    """Runs the tool on the arguments after the program's name, and returns its exit code."""
+def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
+    """Runs the tool on the arguments after the program's name, and returns its exit code.
+
+    Only with `owns_process` does it hide the GPUs, and tune the allocator and the logs.
+    """
     values = tool_flags.define()
     if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
         print(tool_flags.usage(values))
@@ -30,20 +33,21 @@ def main(arguments: Sequence[str]) -> int:
     if hiding := startup.hiding_file():
         return _fail(f"{hiding} hides the `tasks` package. Rename it, as to my_tasks.py, and import that name.")
     try:
-        startup.import_library()
-        return _run(command, values, rest)
+        if owns_process:
+            startup.take_over_process()
+        return _run(command, values, rest, list(arguments))
     except KeyboardInterrupt:
         return _fail("Interrupted. Run the same command again to go on from the finished work.", 130)
 
 
-def _run(command: str, values: flags.FlagValues, rest: list[str]) -> int:
+def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: list[str]) -> int:
     import tensorflow as tf
 
     from cache_tool import session
     from tasks import TaskcacheError
 
     try:
-        with session.loaded(values) as setup:
+        with session.loaded(values, arguments) as setup:
             if problem := _parse_others(rest, values):
                 return _fail(problem, 2)
             importlib.import_module(f"cache_tool.commands.{command}").run(values, setup)
@@ -64,7 +68,6 @@ def _parse_others(words: list[str], values: flags.FlagValues) -> str | None:
         _, *unknown = flags.FLAGS(["cache_tool", *words], known_only=True)
     except flags.Error as error:
         return str(error)
-    logging.use_absl_handler()
     if not unknown:
         return None
     word = unknown[0].partition("=")[0]

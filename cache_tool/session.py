@@ -20,10 +20,12 @@ def output_folder(values: flags.FlagValues) -> str:
 
 
 @contextlib.contextmanager
-def loaded(values: flags.FlagValues) -> Iterator[Setup]:
+def loaded(values: flags.FlagValues, arguments: list[str]) -> Iterator[Setup]:
     """Within this, the registries hold the definitions, and the output folder is the first cache folder."""
     gin_files = values.gin_file or ([] if values.module_import else [_demo()])
-    setup = Setup(gin_files, values.gin_bindings, values.module_import, values.gin_search_paths, values.tfds_data_dir)
+    setup = Setup(
+        gin_files, values.gin_bindings, values.module_import, values.gin_search_paths, values.tfds_data_dir, arguments
+    )
     output, others = output_folder(values), [os.path.expanduser(path) for path in values.tasks_additional_cache_dirs]
     for folder in (output, *others):
         lookup.check_folder(folder)

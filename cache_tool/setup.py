@@ -19,6 +19,7 @@ class Setup:
     modules: list[str]
     gin_search_paths: list[str]
     tfds_data_dir: str | None
+    arguments: list[str]  # The whole command line, for messages.
     run: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
     def apply(self) -> None:
@@ -26,7 +27,7 @@ class Setup:
         with _lock:
             if self.run in _applied:
                 return
-            startup.import_library()
+            startup.take_over_process()  # For a worker. The tool itself has imported `tasks`.
             import seqio
 
             import tasks

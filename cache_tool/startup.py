@@ -13,6 +13,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import absl.logging
+
 # TensorFlow and seqio import these at once, and caching seldom uses them. Keras alone takes a second.
 _DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove", "flax.linen")
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
@@ -26,12 +28,15 @@ def hiding_file() -> str | None:
     return spec.origin if spec and spec.origin and not os.path.samefile(spec.origin, ours) else None
 
 
-def import_library() -> None:
-    """Imports `tasks`. In a process that has TensorFlow already, it changes nothing else."""
+def take_over_process() -> None:
+    """Imports `tasks` into a process that will do nothing but cache, and tunes all of it for that.
+
+    A process that has TensorFlow already is somebody else's, and is left as it is.
+    """
     if "tensorflow" not in sys.modules:
         _keep_freed_memory()
         import_quickly()
-    importlib.import_module("tasks")
+        absl.logging.use_absl_handler()
 
 
 def _keep_freed_memory() -> None:

@@ -1,6 +1,6 @@
 """Prints what caches hold, and the shares of mixtures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import seqio
 
@@ -11,6 +11,7 @@ from tasks.errors import TaskcacheError
 from tasks.mixing import features, tree
 from tasks.mixing.plan import Planner
 from tasks.reading.pipeline import Request
+from tasks.vocabularies import markers
 
 _HEADER = ("task", "split", "examples", "tokens", "characters", "unknown", "bad rows", "status")
 _MANY_UNKNOWN = 0.02
@@ -36,8 +37,16 @@ def show(caches: Sequence[tuple[seqio.Task, Cache | None, str]], mixtures: Seque
                     " The text that they stand for is lost."
                 )
     print(tables.table(_HEADER, rows, left=(0, 1, 7)), *remarks, sep="\n")
+    for line in vocabulary_lines(task for task, cache, _ in caches if cache):
+        print(line)
     for mixture in mixtures:
         print(f"\n{_shares(mixture)}")
+
+
+def vocabulary_lines(tasks: Iterable[seqio.Task]) -> list[str]:
+    """A line for each vocabulary, with the BOS and EOS in use."""
+    lines = (markers.describe(f.vocabulary) for task in tasks for f in task.output_features.values())
+    return list(dict.fromkeys(filter(None, lines)))
 
 
 def _shares(mixture: seqio.Mixture) -> str:
@@ -49,7 +58,8 @@ def _shares(mixture: seqio.Mixture) -> str:
         level = planner.resolve(mixture)
         shares = planner.shares(level)
         assert isinstance(level, tree.Level)
-        features.check(mixture.name, [task for task in level.tasks() if task.name in shares])
+        drawn = [task for task in level.tasks() if task.name in shares]
+        features.check(mixture.name, features.required_by(drawn))
     except TaskcacheError as error:
         return str(error) if str(error).startswith(("Mixture", "In mixture")) else f"Mixture '{mixture.name}': {error}"
     rows = [(name, tables.percent(share)) for name, share in sorted(shares.items())]

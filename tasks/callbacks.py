@@ -5,15 +5,19 @@ thread for ever. Later calls TensorFlow refuses by itself. So the exit waits unt
 """
 
 import atexit
+import collections
+import contextlib
 import itertools
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+
+from tasks.errors import TaskcacheError
 
 _QUIET_SECONDS = 0.02
 # Most pipelines have filled their buffers by then. The calls of the others fail.
@@ -22,6 +26,20 @@ _FILL_SECONDS = 1
 _BUSY_SECONDS, _MOST_SECONDS = 2, 30
 
 _used, _returned, _refusing = threading.Event(), threading.Event(), threading.Event()
+# Our last errors within such calls, of which TensorFlow passes on only the text.
+_errors: collections.deque[TaskcacheError] = collections.deque(maxlen=32)
+
+
+@contextlib.contextmanager
+def unwrapping_errors() -> Iterator[None]:
+    """Raises an error of ours as it was, in place of the `OpError` that TensorFlow made of it."""
+    try:
+        yield
+    except tf.errors.OpError as wrapped:
+        for error in reversed(list(_errors)):
+            if str(error) in wrapped.message:
+                raise error from None
+        raise
 
 
 def numpy_function(
@@ -51,6 +69,9 @@ def _guarded(function: Callable[..., Any], end: Any = None) -> Callable[..., Any
             if end is None:
                 raise StopIteration
             return end
+        except TaskcacheError as error:
+            _errors.append(error)
+            raise
         finally:
             _returned.set()
 

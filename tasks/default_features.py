@@ -10,6 +10,7 @@ from tasks import chunks, tf_data, tf_specs
 from tasks.cache import features as cached_features
 from tasks.cache import lookup
 from tasks.errors import TaskcacheError
+from tasks.migrations import first_release
 from tasks.preprocessors import objectives, steps
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.sources.base import FileSource
@@ -18,10 +19,12 @@ from tasks.sources.tfds import Tfds
 _USUAL = ("inputs", "targets")
 
 
-def infer(task: seqio.Task, vocabulary: seqio.Vocabulary | None, names: Sequence[str] | None) -> dict[str, Any]:
+def infer(
+    task: seqio.Task, vocabulary: seqio.Vocabulary | None, names: Sequence[str] | None, opens_old_caches: bool = True
+) -> dict[str, Any]:
     """A feature for each of `names`; by default for the text that reaches the tokenizer.
 
-    That is `inputs` and `targets` if there is either, and otherwise every string. The numbers
+    That is `inputs` and `targets` if there is either, and otherwise the one string. The numbers
     that one of our sources declares are output features too, and need no vocabulary.
     """
     before, after = steps.around_cache(task)
@@ -37,6 +40,16 @@ def infer(task: seqio.Task, vocabulary: seqio.Vocabulary | None, names: Sequence
         if names is None:
             usual = [name for name in _USUAL if name in spec and name not in numbers]
             names = usual or (texts if vocabulary or not numbers else [])
+            if (
+                not usual
+                and len(names) > 1
+                and not (opens_old_caches and first_release.tokenized_every_string(task.name, texts))
+            ):
+                raise TaskcacheError(
+                    f"Task '{task.name}' has the strings {texts}, and none is 'inputs' or"
+                    " 'targets'. Name the text 'targets', or list those to tokenize, as"
+                    f" output_features={texts[-1:]}."
+                )
             if "targets" in names and any(map(objectives.makes_inputs, [*before, *after])):
                 names = [*names, "inputs"]
         else:

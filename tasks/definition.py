@@ -9,6 +9,8 @@ import sys
 from types import FrameType
 from typing import Any, Self
 
+from tasks.errors import TaskcacheError
+
 
 class Definition:
     """Keeps its constructor's arguments, and the module that was being imported at the time."""
@@ -36,6 +38,12 @@ class Definition:
 
     def replace(self, **changes: Any) -> Self:
         """A new one of the same class, with some arguments changed."""
+        signature = inspect.signature(type(self).__init__)
+        try:
+            signature.bind_partial(self, **changes)
+        except TypeError:
+            known = list(signature.parameters)[1:]
+            raise TaskcacheError(f"Expected keys among {known}, but got {list(changes)}.") from None
         return type(self)(**{**self.arguments, **changes})
 
 

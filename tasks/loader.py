@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import numbers
 import weakref
@@ -13,7 +14,8 @@ import seqio
 import tensorflow as tf
 from absl import logging
 
-from tasks import loader_state, registry, seqio_private, vocabularies
+from tasks import loader_state, registry, seqio_private, tf_data
+from tasks.batching import converters
 from tasks.batching.datasets import Batch, concatenated, from_batches
 from tasks.batching.groups import Batcher, Group, Position, prefetched
 from tasks.batching.model_features import ModelFeatures
@@ -23,8 +25,9 @@ from tasks.mixing import tree
 from tasks.mixing.plan import Planner
 from tasks.mixing.stream import Mix
 from tasks.reading.pipeline import Request
-from tasks.reading.streams import DatasetStream
+from tasks.reading.streams import DatasetStream, MappedStream
 from tasks.reading.windows import Host
+from tasks.vocabularies import markers
 
 _REQUIRED: Any = object()
 _COUNTS = ("examples", "tokens", "trimmed_tokens")
@@ -51,6 +54,7 @@ class Loader:
     _group: Group | None
     _groups: Iterator[Group] | None
     _is_closed: bool
+    _own_bos: dict[str, Any] | None  # Where documents may come with the BOS that the converter adds.
 
     def __init__(
         self,
@@ -86,21 +90,33 @@ class Loader:
         is_shared = request.num_epochs is not None and host.count > 1
         self._seed = int(shared_seed) if is_shared else seed
         self._sample_fn = _sample_fn(provider)
-        self._features = feature_converter and ModelFeatures.of(feature_converter, lengths)
-        self._converter = None if self._features else feature_converter
-        self._in_tf_data = bool(self._converter or self._sample_fn)
+        is_foreign = feature_converter is not None and not ModelFeatures.can_build(feature_converter)
+        self._in_tf_data = bool(is_foreign or self._sample_fn)
         # As in seqio, a converter of the user's sees all of a task's features.
-        keep = None if self._converter and isinstance(provider, seqio.Task) else list(lengths)
+        keep = None if is_foreign and isinstance(provider, seqio.Task) else list(lengths)
         request = dataclasses.replace(
-            request, shard_info=None if is_shared else shard_info, keep=keep, count_trimmed=not self._in_tf_data
+            request,
+            shard_info=None if is_shared else shard_info,
+            keep=keep,
+            count_trimmed=not self._in_tf_data,
+            for_loader=True,
         )
         self._mix = Mix(
             provider.name, Planner(request).plan(provider), request, getattr(provider, "stop_on_empty", False)
         )
+        converter, self._own_bos = feature_converter, None
+        if converter is not None:
+            converters.check_keeps_inputs(converter, lengths, self._mix.features, provider.name)
+            converter = converters.with_start_id(converter, self._mix.features)
+            feature = converters.feature_after_bos(converter, lengths)
+            if feature and self._mix.matches_special_tokens:
+                self._own_bos = {"feature": feature, "bos_id": converter.bos_id}
+        self._converter = converter if is_foreign else None
+        self._features = None if is_foreign or not converter else ModelFeatures.of(converter, lengths)
         if self._converter:
             if max_tokens:
                 raise TaskcacheError("max_tokens needs seqio's LM, PrefixLM or EncDec converter, or None.")
-            vocabularies.warn_if_zero_is_a_token(self._mix.features)
+            markers.warn_if_zero_is_a_token(self._mix.features)
         elif unknown := [name for name in lengths if not getattr(self._mix.features.get(name), "rank", 0)]:
             raise TaskcacheError(
                 f"'{provider.name}' has no sequence '{unknown[0]}'; its features are {list(self._mix.features)}."
@@ -230,10 +246,15 @@ class Loader:
     def _open(self) -> Iterator[Group]:
         state = self._position.stream
         if not self._in_tf_data:
-            return prefetched(self._batcher, self._mix.stream(self._seed, state), self._position)
+            stream: tf_data.Stream = self._mix.stream(self._seed, state)
+            if self._own_bos:
+                stream = MappedStream(stream, functools.partial(converters.without_bos, **self._own_bos))
+            return prefetched(self._batcher, stream, self._position)
         dataset = self._mix.dataset(self._seed, self._sample_fn)
+        if self._own_bos:
+            dataset = converters.dataset_without_bos(dataset, **self._own_bos)
         if self._converter:
-            dataset = self._converter(dataset, self._mix.request.sequence_length)
+            dataset = converters.convert(self._converter, dataset, self._mix.request.sequence_length or {})
         return prefetched(self._batcher, DatasetStream(dataset, state), self._position)
 
     def _next_batch(self) -> Batch:

@@ -19,6 +19,7 @@ _MEANINGS = {
     "data": "the data of a task",
     "steps": "the preprocessors or output features of a task",
     "rates": "the rates",
+    "special_tokens": "special_tokens= of a vocabulary",
     "feature_converter": "the feature converter",
 }
 
@@ -35,6 +36,7 @@ def describe(mix: Mix, converter: Any) -> dict[str, str]:
         ]
         + [[str(mix.stop_on_empty)]],
         "feature_converter": Digester().digest(converter),
+        "special_tokens": mix.matches_special_tokens,
     }
     return {name: f"{seed_of(json.dumps(part)):016x}" for name, part in parts.items()}
 
@@ -55,7 +57,8 @@ def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str
                 f"The state was saved with {name}={state['arguments'].get(name)!r}, and this loader has {value!r}."
             )
     for name, value in definition.items():
-        if state["definition"].get(name) != value:
+        # Release 0.1.0 had no such choice.
+        if state["definition"].get(name, value if name == "special_tokens" else None) != value:
             raise TaskcacheError(
                 f"The state was saved from another definition: {_MEANINGS[name]} changed since."
                 " Go back to the definitions and caches of that run, or start without the state."

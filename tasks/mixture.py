@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import seqio
 import tensorflow as tf
 
-from tasks import vocabularies
+from tasks import seqio_private
 from tasks.definition import Definition
 from tasks.errors import TaskcacheError, suggestion
 from tasks.mixing import features, rates, tree
@@ -20,11 +20,12 @@ from tasks.preprocessors.steps import peel
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Request
 from tasks.tf_private import quick_in_python
+from tasks.vocabularies import markers
 
 Member: TypeAlias = str | Provider
 
 
-class Mixture(Definition, seqio.Mixture):
+class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
     """Tasks and other mixtures, drawn at rates.
 
     Args:
@@ -116,7 +117,8 @@ class Mixture(Definition, seqio.Mixture):
 
     @property
     def output_features(self) -> Mapping[str, seqio.Feature]:
-        return features.united(sorted(set(self.drawn_tasks()), key=lambda task: task.name))
+        drawn = sorted(self.drawn_tasks(), key=lambda task: task.name)
+        return features.united(task.output_features for task in drawn)
 
     def drawn_tasks(self) -> list[seqio.Task]:
         """The tasks that no rate of 0 leaves out. It reads no stats."""
@@ -125,6 +127,18 @@ class Mixture(Definition, seqio.Mixture):
     @property
     def rate_per_task_name(self) -> Mapping[str, Any]:
         return {member.name: rate for member, rate in self.members()}
+
+    def rates_in_examples(self) -> dict[str, Any]:
+        """The members' rates for seqio's helpers, which put them in a plain `seqio.Mixture`."""
+        unit = tree.resolve(self, None).unit
+        if unit != rates.EXAMPLES or isinstance(self, Phases):
+            loses = "phases" if isinstance(self, Phases) else f"shares of {unit}"
+            raise TaskcacheError(
+                f"seqio's helpers make a plain seqio.Mixture, which would turn the {loses} of"
+                f" '{self.name}' into shares of examples. Give the helper each task, and put the"
+                " new tasks in a tasks.Mixture."
+            )
+        return dict(self.rate_per_task_name)
 
     @property
     def total_rate(self) -> float:
@@ -177,7 +191,7 @@ class Mixture(Definition, seqio.Mixture):
             keep=keep,
         )
         mix = Mix(self.name, Planner(request).plan(self), request, self.stop_on_empty)
-        vocabularies.warn_if_zero_is_a_token(mix.features)
+        markers.warn_if_zero_is_a_token(mix.features)
         return quick_in_python(mix.dataset(None if seed is None else int(seed), self.sample_fn))
 
 

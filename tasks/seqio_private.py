@@ -1,21 +1,27 @@
 """Every use of seqio's private names. pyproject.toml holds the versions that these are true of."""
 
+import contextlib
 import copy
 import functools
 import inspect
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import seqio
 import tensorflow as tf
 
+from tasks import tf_private
 from tasks.errors import TaskcacheError
 
 _MAP = seqio.map_over_dataset(lambda example: example).__code__
 _SEEDED_MAP = seqio.map_over_dataset(lambda example, seed: example, num_seeds=1).__code__
 _PRECACHE_METHODS = ("preprocess_precache", "_preprocess_dataset")
 _READING_METHODS = (*_PRECACHE_METHODS, "preprocess_postcache", "_get_cached_source", "_trim_output_features")
+_PACKER_LOCK = threading.RLock()
+
+DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
 
 
 def is_map(function: Callable[..., Any]) -> bool:
@@ -159,10 +165,70 @@ def tfds_data_dir() -> str | None:
 
 def own_sample_fn(mixture: seqio.Mixture) -> seqio.SampleFn | None:
     """A plain mixture's `sample_fn`, unless it is seqio's default."""
-    default = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
-    return None if mixture._sample_fn is default else mixture._sample_fn
+    return None if mixture._sample_fn is DEFAULT_SAMPLE_FN else mixture._sample_fn
 
 
 def converter_settings(converter: seqio.FeatureConverter) -> dict[str, Any]:
     """A feature converter's arguments, by their public names."""
     return {name.lstrip("_"): value for name, value in vars(converter).items()}
+
+
+def converts_like(converter: seqio.FeatureConverter, kinds: tuple[type, ...]) -> bool:
+    """Whether the converter takes its examples as one of these classes does."""
+    own = type(converter)
+    return any(
+        (own.__call__, own._convert_features) == (kind.__call__, kind._convert_features)  # type: ignore[attr-defined]
+        for kind in kinds
+    )
+
+
+def set_bos_id(converter: seqio.FeatureConverter, bos_id: int) -> None:
+    """Changes the converter in place."""
+    converter._bos_id = bos_id
+
+
+@contextlib.contextmanager
+def before_packing(step: Callable[[tf.data.Dataset], tf.data.Dataset]) -> Iterator[None]:
+    """Within this, what this thread gives to seqio's packer goes through `step` first.
+
+    The inner function is replaced, since a user may have imported the outer one by name.
+    """
+    thread = threading.get_ident()
+
+    def pack(batches: tf.data.Dataset, lengths: dict[str, int]) -> tf.data.Dataset:
+        if threading.get_ident() == thread:
+            examples = step(tf_private.input_of(batches))
+            batches = examples.padded_batch(max(lengths.values()), {name: [-1] for name in lengths})
+        return original(batches, lengths)
+
+    with _PACKER_LOCK:
+        original = seqio.utils._pack_with_tf_ops
+        seqio.utils._pack_with_tf_ops = pack
+        try:
+            yield
+        finally:
+            seqio.utils._pack_with_tf_ops = original
+
+
+class MixtureAttributes:
+    """The private attributes of `seqio.Mixture` that seqio's helpers read, for one without them."""
+
+    sample_fn: seqio.SampleFn | None
+    members: Callable[[], list[tuple[Any, Any]]]
+    rates_in_examples: Callable[[], dict[str, Any]]
+
+    @property
+    def _task_to_rate(self) -> dict[str, Any]:
+        return self.rates_in_examples()
+
+    @property
+    def _tasks(self) -> list[seqio.Task]:
+        return [member for member, _ in self.members() if isinstance(member, seqio.Task)]
+
+    @property
+    def _sub_mixtures(self) -> list[seqio.Mixture]:
+        return [member for member, _ in self.members() if isinstance(member, seqio.Mixture)]
+
+    @property
+    def _sample_fn(self) -> seqio.SampleFn:
+        return self.sample_fn or DEFAULT_SAMPLE_FN

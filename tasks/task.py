@@ -1,5 +1,6 @@
 """A `seqio.Task` with defaults, which reads in chunks and refuses a stale cache."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from tasks.reading.pipeline import Pipeline, Request
 from tasks.sources.base import FileSource
 from tasks.sources.tfds import Tfds
 from tasks.tf_private import quick_in_python
+from tasks.vocabularies import markers
 
 
 class Task(Definition, seqio.Task):
@@ -30,7 +32,7 @@ class Task(Definition, seqio.Task):
         output_features: seqio's mapping, or a list of names to tokenize with `vocabulary`. By
             default, `inputs` and `targets`, as far as the examples have them.
         preprocessors: the whole list, as in seqio. By default the task tokenizes, caches and
-            appends EOS; it then splits long examples if it has only `targets`, and else trims.
+            appends EOS; it then splits long examples if `targets` is its only sequence, and else trims.
         vocabulary: a `seqio.Vocabulary`, or a name that `tasks.vocabulary` takes.
     """
 
@@ -55,7 +57,7 @@ class Task(Definition, seqio.Task):
             vocabularies.vocabulary(vocabulary) if isinstance(vocabulary, str | os.PathLike) else vocabulary
         )
         self._given_features = output_features
-        steps = _default_preprocessors(source) if preprocessors is None else list(preprocessors)
+        steps = _default_preprocessors(source) if preprocessors is None else copy.copy(preprocessors)
         try:
             seqio.Task.__init__(
                 self, name, source, {}, steps, postprocess_fn, metric_fns, metric_objs, shuffle_buffer_size, source_info
@@ -75,6 +77,11 @@ class Task(Definition, seqio.Task):
                     error.add_note(f"This happened in task '{self.name}', before any data was read.")
                 raise
         return dict(sorted(features.items()))
+
+    def check_features_are_clear(self) -> None:
+        """Raises if only a cache of an earlier release tells which strings to tokenize."""
+        if self._given_features is None and not {"inputs", "targets"} & self.output_features.keys():
+            default_features.infer(self, self.vocabulary, None, opens_old_caches=False)
 
     def check_default_features(self, spec: Mapping[str, tf.TypeSpec]) -> None:
         """Raises if a later step made `inputs` that the default output features would leave out."""
@@ -128,7 +135,7 @@ class Task(Definition, seqio.Task):
             shuffle_buffer_size,
             try_in_mem_cache,
         )
-        vocabularies.warn_if_zero_is_a_token(self.output_features)
+        markers.warn_if_zero_is_a_token(self.output_features)
         pipeline = Pipeline(self, request, from_task=True)
         dataset = pipeline.dataset(None if seed is None else int(seed))
         return quick_in_python(dataset if pipeline.schema else dataset.prefetch(tf.data.AUTOTUNE))

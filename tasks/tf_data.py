@@ -11,7 +11,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import callbacks, chunks
+from tasks import callbacks, chunks, formatted_tensors
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.tf_private import map_inline, reseeding
@@ -50,6 +50,7 @@ def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
 
 
 def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
+    formatted_tensors.check(dataset)
     unshaped = [name for name, spec in checked_features(dataset.element_spec).items() if shape_is_open(spec)]
 
     def flatten(example: dict[str, Any]) -> dict[str, Any]:
@@ -61,11 +62,12 @@ def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
     batches = _batches(dataset)
 
     def read() -> Iterator[Chunk]:
-        for batch in batches:
-            columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
-            for name in unshaped:
-                columns[name] = _reshaped(name, columns[name], columns.pop(name + _SHAPE).to_pylist())
-            yield pa.record_batch(columns)
+        with callbacks.unwrapping_errors():
+            for batch in batches:
+                columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
+                for name in unshaped:
+                    columns[name] = _reshaped(name, columns[name], columns.pop(name + _SHAPE).to_pylist())
+                yield pa.record_batch(columns)
 
     return read
 
@@ -104,12 +106,15 @@ def from_chunks(read: Callable[[], Iterator[Chunk]], schema: pa.Schema) -> tf.da
     return _examples(source, schema)
 
 
-def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, seed: int | None) -> tf.data.Dataset:
+def from_stream(
+    open_stream: Callable[[int, Any], Stream], schema: pa.Schema, seed: int | None, reseeds: bool
+) -> tf.data.Dataset:
     """A dataset of a stream's examples, which `tf.train.Checkpoint` can save.
 
     tf.data holds only the stream's state, as a string, and each step is a pure function of it.
-    `open_stream(seed, state)` gets None for the start. As with `Dataset.shuffle`, each pass over
-    the dataset gets a new seed, and `seed` fixes the series.
+    `open_stream(seed, state)` gets None for the start. With `reseeds`, as with `Dataset.shuffle`,
+    each pass over the dataset gets a new seed, and `seed` fixes the series. Without, all passes
+    are equal: evaluation reads a dataset twice, and pairs the examples.
     """
     # Streams left open by the last steps, so that the next step need not open one again.
     live: collections.OrderedDict[tuple[int, bytes], Stream] = collections.OrderedDict()
@@ -132,13 +137,25 @@ def from_stream(open_stream: Callable[[int, Any], Stream], schema: pa.Schema, se
         state, more, *arrays = callbacks.numpy_function(step, [stream_seed, saved[1]], kinds, end=end)
         return (stream_seed, tf.reshape(state, [])), (tf.reshape(more, []), *arrays)
 
-    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=reseeds)
     steps = seeds.scan((tf.constant(-1, tf.int64), "null"), plain(advance)).take_while(plain(lambda more, *_: more))
     # Whole chunks are read ahead. The empty buffer keeps tf.data from adding one that hands over each example.
     dataset = _examples(steps.prefetch(1), schema, skip=1).prefetch(0)
     # TensorFlow keeps `step` for the life of the process; it must not keep open files with it.
     weakref.finalize(dataset, live.clear)
     return dataset
+
+
+def failing_where(dataset: tf.data.Dataset, is_bad: Callable[[Any], tf.Tensor], message: str) -> tf.data.Dataset:
+    """The same dataset, which raises a `TaskcacheError` at its first bad element."""
+
+    def fail() -> bool:
+        raise TaskcacheError(message)
+
+    def failure() -> tf.Tensor:
+        return tf.reshape(callbacks.numpy_function(fail, [], tf.bool, stateful=True), [])
+
+    return dataset.filter(plain(lambda element: tf.cond(is_bad(element), failure, lambda: True)))
 
 
 def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:

@@ -18,6 +18,41 @@ def map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.dat
     return map_op._MapDataset(dataset, plain, force_synchronous=True, use_inter_op_parallelism=False)
 
 
+def input_of(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The dataset that one transformation made this one of."""
+    (before,) = dataset._inputs()
+    return before
+
+
+def operations_behind_results(dataset: tf.data.Dataset) -> Iterator[bytes]:
+    """The serialized operations that the results of a pipeline's traced functions depend on."""
+    waiting, seen = [dataset], set()
+    while waiting:
+        dataset = waiting.pop()
+        if id(dataset) not in seen:
+            seen.add(id(dataset))
+            waiting += dataset._inputs()
+            for wrapper in dataset._functions():
+                yield from _needed_operations(wrapper.function.graph)
+
+
+def _needed_operations(graph: tf.Graph) -> Iterator[bytes]:
+    waiting, seen = [result.op for result in graph.outputs], set()
+    while waiting:
+        operation = waiting.pop()
+        if operation not in seen:
+            seen.add(operation)
+            waiting += (tensor.op for tensor in operation.inputs)
+            definition = operation.node_def
+            yield definition.SerializeToString()
+            # The branches of a condition, a loop's body, or a `tf.function`.
+            for attribute in definition.attr.values():
+                for called in filter(None, (f.name for f in [attribute.func, *attribute.list.func])):
+                    function = graph._get_function(called)
+                    if function is not None and function.graph is not None:
+                        yield from _needed_operations(function.graph)
+
+
 class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
     """The same dataset, for seqio's steps: its `map` takes a fixed number of calls in place of `AUTOTUNE`."""
 

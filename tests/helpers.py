@@ -8,7 +8,9 @@ import textwrap
 from pydoc_data import topics
 
 import gin
+import huggingface_hub
 import numpy as np
+import pytest
 import seqio
 import tensorflow as tf
 
@@ -24,6 +26,20 @@ def prose(count):
     """Distinct lines of real English."""
     lines = (" ".join(line.split()) for text in topics.topics.values() for line in text.splitlines())
     return list(dict.fromkeys(line for line in lines if line))[:count]
+
+
+@functools.cache
+def tokenizer_file(name):
+    try:
+        huggingface_hub.hf_hub_download(name, "tokenizer_config.json")
+        return huggingface_hub.hf_hub_download(name, "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
+
+
+def built(tokenizer):
+    """A `tokenizers.Tokenizer` that is ready to encode, on either release of the library."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def write(path, content):

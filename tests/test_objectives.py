@@ -79,3 +79,17 @@ def test_random_steps_differ_by_epoch_and_host_and_repeat_with_the_seed(foreign)
 
     assert cuts(0) == cuts(0) != cuts(1)
     assert len(set(cuts(0))) > 3
+
+
+@pytest.mark.parametrize("seed", [42, None])
+@pytest.mark.parametrize("objective", [span_corruption, prefix_lm])
+@pytest.mark.parametrize("foreign", [[], [seqio.map_over_dataset(lambda example: example)]])
+def test_unshuffled_passes_are_equal(objective, foreign, seed):
+    """Evaluation zips a dataset with its converted copy."""
+    steps = [P.tokenize, objective, *foreign]
+    vocabulary = tasks.vocabulary("bytes", 100)
+    task = helpers.text_task("t", helpers.prose(40), preprocessors=steps, vocabulary=vocabulary)
+    for provider in (task, tasks.Mixture("m", [task], 1)):
+        lengths = {"inputs": 64, "targets": 64}
+        dataset = provider.get_dataset(lengths, shuffle=False, seed=seed, num_epochs=1)
+        assert helpers.plain(dataset) == helpers.plain(dataset) != []

@@ -185,3 +185,56 @@ def test_every_way_to_iterate_gives_the_same_examples():
     assert helpers.plain(resumed) == expected[1:]
     with tf.experimental.async_scope():
         assert helpers.plain(dataset) == expected
+
+
+def test_a_label_beside_targets_does_not_turn_splitting_into_trimming():
+    types = tasks.input_types
+    fields = {"targets": types.text(), "label": types.integer_value(9), "v": types.dense_vector(1)}
+    generator = tasks.provider(fields)(lambda settings, name: iter([("abcde", 7, [0.5])]))
+    task = tasks.Task("t", tasks.Provider(generator, write("a.txt", "x")), vocabulary="bytes")
+    for reader in (task, seqio.Task("t", task.source, task.output_features, task.preprocessors)):
+        examples = plain(reader.get_dataset({"targets": 4}, shuffle=False))
+        assert [(helpers.decode(x["targets"]), x["label"], x["v"]) for x in examples] == [
+            ("abcd", 7, [0.5]),
+            ("e", 7, [0.5]),
+        ]
+
+
+def test_of_several_strings_none_is_tokenized_unasked():
+    source = tasks.Table(write("a.csv", ["text,label", "good,1"]), ["text", "label"])
+    task = tasks.Task("t", source, vocabulary="bytes")
+    with pytest.raises(tasks.TaskcacheError, match=r"output_features=\['text'\]"):
+        task.get_dataset()
+    (example,) = plain(task.replace(output_features=["text"]).get_dataset())
+    assert (helpers.decode(example["text"]), example["label"]) == ("good", b"1")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: f"Doc: {text}",
+        lambda text: str([text]).lower(),
+        lambda text: tf.cond(text == "", lambda: text, lambda: text + "{}".format(text)),  # noqa: UP032
+        tf.function(lambda text: f"Doc: {text}" + text),
+    ],
+)
+def test_a_tensor_formatted_into_a_string_is_an_error(tool, spoil):
+    step = seqio.map_over_dataset(lambda example: {"targets": spoil(example["targets"])})
+    task = text_task("t", ["x"], preprocessors=[step, P.tokenize, CACHE])
+    tool(fails="formats a tensor into a Python string")
+    with pytest.raises(tasks.TaskcacheError, match="formats a tensor"):
+        task.get_dataset()
+    with pytest.raises(tasks.TaskcacheError, match="formats a tensor"):
+        next(tasks.Loader(task, {"targets": 8}, shuffle=False, num_epochs=1))
+
+
+def test_a_tensors_description_may_stand_in_the_data_or_in_a_message(tool):
+    @seqio.map_over_dataset
+    def checked(example):
+        tf.debugging.assert_none_equal(example["targets"], "", message=f"{example} is empty")
+        return example
+
+    line = 'Why do I get Tensor("args_0:0", shape=(), dtype=string)?'
+    task = text_task("t", [line], preprocessors=[checked, P.tokenize, CACHE])
+    tool()
+    assert texts(task.get_dataset(use_cached=True)) == [line]

@@ -3,7 +3,6 @@ import json
 import pathlib
 import pickle
 
-import huggingface_hub
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -15,18 +14,13 @@ from hypothesis import strategies as st
 
 import tasks
 from tasks.vocabularies import characters
+from tasks.vocabularies.separator import Separator
 from tests import helpers
+from tests.helpers import built, tokenizer_file
 
-LINES = [*helpers.prose(50), "日本語のテキスト", "Wow!! مرحبا", "a </s> b"]
+pytestmark = pytest.mark.tokenizers
 
-
-@functools.cache
-@functools.cache
-def tokenizer_file(name):
-    try:
-        return huggingface_hub.hf_hub_download(name, "tokenizer.json")
-    except OSError as error:
-        pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
+LINES = [*helpers.prose(50), "日本語のテキスト", "Wow!! مرحبا", "a < b"]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +32,7 @@ def tokenizer_file(name):
     ],
 )
 def test_hugging_face_ids_are_the_tokenizers_own(tool, name, eos, pad, size):
-    own = tokenizers.Tokenizer.from_file(tokenizer_file(name)).compile()
+    own = built(tokenizers.Tokenizer.from_file(tokenizer_file(name)))
     expected = [own.encode(line, add_special_tokens=False).ids for line in LINES]
     task = helpers.text_task("t", LINES, "test", vocabulary=name)
     words = task.vocabulary
@@ -113,14 +107,15 @@ def gpt2_with(token, **pre_tokenizer):
     description = json.loads(pathlib.Path(tokenizer_file("openai-community/gpt2")).read_text())
     description["added_tokens"].append({**description["added_tokens"][0], "id": 50257, "content": token})
     description["pre_tokenizer"] |= pre_tokenizer
-    return json.dumps(description), tokenizers.Tokenizer.from_str(json.dumps(description)).compile()
+    return json.dumps(description), built(tokenizers.Tokenizer.from_str(json.dumps(description)))
 
 
 @pytest.mark.parametrize("prefix_space", [False, True])
 def test_texts_tokenized_as_one_get_the_ids_that_each_gets_alone(prefix_space):
     content, own = gpt2_with("a<|", add_prefix_space=prefix_space)
-    words = tasks.vocabulary(helpers.write("tokenizer.json", content))
-    assert (words.model.separator is None) == prefix_space
+    words = tasks.vocabulary(helpers.write("tokenizer.json", content), special_tokens="match")
+    as_text = tasks.vocabulary("tokenizer.json")
+    assert (Separator.of(json.loads(content)) is None) == prefix_space
     edges = st.sampled_from([" ", "  ", "\n", "a", "'s", "<|", "<|endof", "text|>", "<|endoftext|>", "\u0338", "é1"])
 
     @given(st.lists(st.lists(edges | st.text(max_size=3), max_size=4).map("".join), min_size=1, max_size=4))
@@ -128,5 +123,22 @@ def test_texts_tokenized_as_one_get_the_ids_that_each_gets_alone(prefix_space):
         texts = [*LINES, *texts * 130]
         expected = [own.encode(text, add_special_tokens=False).ids for text in texts]
         assert words.encode_batch(pa.array(texts, pa.large_binary()).slice(1)).to_pylist() == expected[1:]
+        together = as_text.encode_batch(pa.array(texts, pa.large_binary())).to_pylist()
+        assert together[-4:] == [as_text.encode(text) for text in texts[-4:]]
 
     check()
+
+
+@pytest.mark.parametrize("asked", [0, 10, 40])
+def test_a_sentencepiece_model_with_its_own_sentinels(sentence_model, asked):
+    """As mT5's has. seqio's way to add them is the independent answer."""
+    path = helpers.write("own.model", seqio.SentencePieceVocabulary(sentence_model, 10).sp_model)
+    expected = seqio.SentencePieceVocabulary(sentence_model, max(asked, 10))
+    words = tasks.vocabulary(path, asked)
+    assert (words.extra_ids, words.sp_model) == (expected.extra_ids, expected.sp_model)
+    steps = [seqio.preprocessors.tokenize, tasks.preprocessors.span_corruption]
+    for vocabulary in (words, seqio.SentencePieceVocabulary(path)):
+        source = tasks.Text(helpers.write("t.txt", helpers.prose(50)))
+        task = tasks.Task("t", source, preprocessors=steps, vocabulary=vocabulary)
+        example = helpers.plain(task.get_dataset({"inputs": 64, "targets": 64}, shuffle=False))[0]
+        assert vocabulary.tokenizer.id_to_piece(example["targets"][0]) == "▁<extra_id_0>"

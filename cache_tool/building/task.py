@@ -13,9 +13,12 @@ from cache_tool.building.workspace import Workspace
 from tasks.cache import fingerprint, layout, storage
 from tasks.cache.file_hashes import FileHashes
 from tasks.errors import TaskcacheError
+from tasks.preprocessors import steps
+from tasks.reading.pipeline import Request, check_special_tokens
+from tasks.task import Task
 
 # Changes whenever units or temporary files do, so that no release resumes another's work.
-_WORK_VERSION = 1
+_WORK_VERSION = 2
 
 
 class TaskBuild:
@@ -29,6 +32,7 @@ class TaskBuild:
         for split in splits:
             with pass_one.blamed(task.name, split):
                 self._units[split] = units.cut(task, split)
+        check_definition(task)
         self._fingerprint = fingerprint.take(task, hashes)
         self.skipped: dict[str, int] = {}
 
@@ -56,9 +60,19 @@ class TaskBuild:
         manifest = layout.Manifest(self.task.name, self._options.seed, features, settled, splits)
         storage.write_json(os.path.join(workspace.output, layout.MANIFEST), manifest.to_json())
         storage.write_json(os.path.join(workspace.output, layout.HASHES), self._hashes.used)
-        workspace.commit({split: len(written.shard_bytes) for split, written in splits.items()})
+        workspace.commit(manifest)
         for build in builds.values():
             self.skipped |= build.findings.skipped
+
+
+def check_definition(task: seqio.Task) -> None:
+    """Raises for a choice that the user must make before the task is cached."""
+    if isinstance(task, Task):
+        task.check_features_are_clear()
+    if any(map(steps.is_tokenizer, steps.around_cache(task)[0])):
+        for split in map(str, task.splits):
+            with pass_one.blamed(task.name, split):
+                check_special_tokens(task, Request(split=split))
 
 
 def side_by_side(builds: Iterable[Iterator[Stage]]) -> Iterator[Stage]:

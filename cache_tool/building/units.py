@@ -93,7 +93,6 @@ def read(
             for chunk in task.source.read(split, piece, skipped):
                 yield piece.file.path, chunk
         return
-    failures: list[BaseException] = []
 
     def pieces() -> Iterator[Chunk]:
         try:
@@ -103,6 +102,7 @@ def read(
             failures.append(error)  # tf.data would wrap it in an error of its own.
             raise
 
+    failures: list[BaseException] = []
     shard_seed = _shard_seed(task.name, unit.shard.index, seed)
     if unit.pieces:
         dataset = tf_data.from_chunks(pieces, task.source.schema)

@@ -4,6 +4,7 @@ A record of the swap is written first, so that the next run can finish one that 
 Only files move, never a folder: not every filesystem can, and task `a:b` lives inside task `a`.
 """
 
+import contextlib
 import fnmatch
 import glob
 import hashlib
@@ -15,14 +16,15 @@ import tensorflow as tf
 
 from cache_tool.building.lock import Lock
 from tasks.cache import layout, storage
-from tasks.errors import TaskcacheError
+from tasks.cache.folder import Cache
+from tasks.errors import PassingError, TaskcacheError
 
 
 class Workspace:
     """All but `has_leftovers` need `lock` to be held."""
 
     def __init__(self, root: str, task: str) -> None:
-        self._task = task
+        self._root, self._task = root, task
         self._target = layout.task_folder(root, task)
         self._start = f"taskcache-work-{hashlib.sha256(task.casefold().encode()).hexdigest()[:16]}"
         self.folder = os.path.join(root, self._start)
@@ -36,9 +38,18 @@ class Workspace:
 
     def recover(self) -> bool:
         """Finishes an interrupted commit, if there is one."""
-        if interrupted := tf.io.gfile.exists(self._record):
-            self._swap(storage.read_json(self._record))
-        return interrupted
+        if not tf.io.gfile.exists(self._record):
+            return False
+        record = storage.read_json(self._record)
+        try:
+            self._swap(record)
+        except TaskcacheError as error:
+            is_staged = not set(record["new"]).isdisjoint(storage.names_in(self.output))
+            if is_staged or isinstance(error, PassingError):
+                raise
+            self.clear()  # Some of the new files are lost, so only a build can mend it.
+            return False
+        return True
 
     def open(self, recipe: Any) -> None:
         """Keeps what an interrupted build has finished, if it had the same `recipe`; None matches none."""
@@ -53,9 +64,11 @@ class Workspace:
         storage.remove(os.path.join(self.folder, "recipe.json"))  # First, so that half a deletion is not resumed.
         storage.remove(self.folder)
 
-    def commit(self, shards: dict[str, int]) -> None:
-        """Replaces the task's cache with the files in `output`. `shards` is each split's count."""
-        new = sorted(name for name in storage.names_in(self.output) if not name.endswith(".tmp"))
+    def commit(self, manifest: layout.Manifest) -> None:
+        """Replaces the task's cache with the files in `output`, if they are what the manifest says."""
+        shards = {split: len(written.shard_bytes) for split, written in manifest.splits.items()}
+        new = sorted(manifest.file_names())
+        self._check_whole(self.output)
         present = storage.names_in(self._target)
         splits = {*layout.splits_among(present), *shards} if layout.COMPLETED in present else ()
         old = [name for split in splits for name in layout.files_of(split, present) if name not in new]
@@ -84,14 +97,21 @@ class Workspace:
         for name in record["old"]:
             storage.remove(os.path.join(self._target, os.path.basename(name)))
         for name in map(os.path.basename, record["new"]):
-            if tf.io.gfile.exists(staged := os.path.join(self.output, name)):
-                self._move(staged, name)
+            with contextlib.suppress(tf.errors.NotFoundError):  # An interrupted swap has moved it.
+                self._move(os.path.join(self.output, name), name)
+        self._check_whole(self._target)
         marker = os.path.join(self.folder, layout.COMPLETED)
         storage.write(marker, f"See {layout.MANIFEST}\n".encode())
         self._move(marker, layout.COMPLETED)
         storage.remove(os.path.join(self.folder, "recipe.json"))
         storage.remove(self._record)
         self.clear()
+
+    def _check_whole(self, folder: str) -> None:
+        cache = Cache(self._root, self._task, folder)
+        if cache.manifest is None:
+            raise TaskcacheError(f"The cache file {cache.path(layout.MANIFEST)} is missing.")
+        cache.check_files()
 
     def _move(self, path: str, name: str) -> None:
         tf.io.gfile.rename(path, os.path.join(self._target, name), overwrite=True)

@@ -9,8 +9,8 @@ import seqio
 import tensorflow as tf
 from absl import flags
 
-from cache_tool import selection, session, summary
-from cache_tool.building import scans
+from cache_tool import faster_tokenizers, selection, session, summary
+from cache_tool.building import scans, upgrades
 from cache_tool.building.split import Options
 from cache_tool.building.task import TaskBuild, side_by_side
 from cache_tool.building.workspace import Workspace
@@ -59,6 +59,7 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
     engine: BeamEngine | LocalEngine = LocalEngine(values.workers, setup, definitions)
     if values.pipeline_options:
         engine = BeamEngine(values.pipeline_options, setup, definitions)
+    faster_tokenizers.advise([decision.task for decision in to_build], setup.arguments)
     with contextlib.closing(engine):
         for group in [to_build] if engine.builds_tasks_together else ([decision] for decision in to_build):
             _build(group, root, engine, values)
@@ -100,7 +101,12 @@ def _decide(task: seqio.Task, root: str, values: flags.FlagValues, hashes: FileH
                 _say(f"{task.name}: not overwritten in {cache.root}; --ignore_other_caches writes it to {root}")
             return _Decision(task, hashes, cache, f"in {cache.root}")
     options = Options(_seed(values.base_seed or 0), values.enable_char_counts, values.min_shards, values.max_shards)
-    return _Decision(task, hashes, own, reason, TaskBuild(task, options, hashes), commit_time)
+    try:
+        return _Decision(task, hashes, own, reason, TaskBuild(task, options, hashes), commit_time)
+    except TaskcacheError:
+        if reason:
+            _say(f"{task.name}: must be rebuilt: {reason}")
+        raise
 
 
 def _commit_time(cache: Cache) -> int | None:
@@ -119,17 +125,14 @@ def _problem(task: seqio.Task, cache: Cache, hashes: FileHashes, seed: int | Non
     try:
         if cache.manifest is None:
             return None
-        for split in cache.splits:
-            cache.shards(split)
-            cache.stats(split)
-            cache.index(split)
+        cache.check_files()
     except layout.NewerFormatError:
         raise
     except TaskcacheError as error:
         return str(error).partition(" If it was not rebuilt")[0].removesuffix(".")
     if seed is not None and _seed(seed) != cache.manifest.seed:
         return f"the seed was {cache.manifest.seed}, and is now {_seed(seed)}"
-    return lookup.first_change(task, cache, hashes)
+    return lookup.first_change(task, cache, hashes) or upgrades.reason_to_rebuild(task, cache)
 
 
 def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngine, values: flags.FlagValues) -> None:
@@ -143,6 +146,8 @@ def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngi
             if _commit_time(decision.cache) != decision.commit_time:  # Another builder has been here.
                 vars(decision).update(vars(_decide(decision.task, root, values, decision.hashes)))
             if decision.build:
+                if values.overwrite:
+                    workspace.clear()  # It is asked for because of a change that we cannot see.
                 if decision.status:
                     _say(f"{name}: rebuilding: {decision.status}")
                 locks.enter_context(_cleared_on_lasting_error(workspace))
@@ -167,14 +172,17 @@ def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngi
 
 @contextlib.contextmanager
 def _cleared_on_lasting_error(workspace: Workspace) -> Iterator[None]:
-    """Finished work is kept, unless the input must change, after which it would be of no use."""
+    """Finished work is kept, unless the input or the code must change, which would make it wrong."""
     try:
         yield
-    except TaskcacheError as error:
-        with contextlib.suppress(TaskcacheError, tf.errors.OpError):
-            workspace.lock.check()
-            if not isinstance(error, PassingError) and not workspace.recover():
-                workspace.clear()
+    except Exception as error:
+        # After a failure of the user's code, the mending may be one that no fingerprint shows.
+        is_of_input = isinstance(error, TaskcacheError) or hasattr(error, "__notes__")
+        if is_of_input and not isinstance(error, PassingError):
+            with contextlib.suppress(TaskcacheError, tf.errors.OpError):
+                workspace.lock.check()
+                if not workspace.recover():
+                    workspace.clear()
         raise
 
 
@@ -191,7 +199,8 @@ def _refresh(decision: _Decision, root: str, values: flags.FlagValues) -> None:
             f"Add them there:  {lookup.command([task], cache, '--enable_char_counts')}"
         )
     has_new_times = cache.root == root and not decision.hashes.used.items() <= lookup.remembered_hashes(cache).items()
-    if not uncounted and not has_new_times:
+    is_newly_checked = cache.root == root and upgrades.is_newly_checked(task, cache)
+    if not (uncounted or has_new_times or is_newly_checked):
         return
     workspace = Workspace(root, task.name)
     # A cache in a folder that cannot be written is good all the same.
@@ -204,6 +213,8 @@ def _refresh(decision: _Decision, root: str, values: flags.FlagValues) -> None:
             )
             workspace.replace(layout.stats_name(split), {**cache.stats(split), **counts})
             decision.status = "counted"
+        if is_newly_checked:
+            workspace.replace(layout.MANIFEST, upgrades.checked_manifest(task, cache).to_json())
         if has_new_times:
             workspace.replace(layout.HASHES, decision.hashes.used)
         workspace.clear()

@@ -7,12 +7,12 @@ import numpy as np
 import seqio
 from absl import flags
 
-from cache_tool import lengths, selection
+from cache_tool import lengths, selection, summary
 from cache_tool.building.pass_one import blamed
 from cache_tool.setup import Setup
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Pipeline, Request
-from tasks.vocabularies.hugging_face import HuggingFace
+from tasks.vocabularies import markers, sentinels
 
 _DEFAULT_LENGTH = "512"
 _SHOWN_IDS, _SHOWN_CHARACTERS = 40, 300
@@ -30,6 +30,8 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
             examples = list(pipeline.dataset(seed=0 if pipeline.windows else None).take(values.examples))
         if not examples:
             print(f"{task.name} ({split}) has no examples\n")
+        for line in summary.vocabulary_lines([task]):
+            print(line)
         for number, example in enumerate(examples, 1):
             print(f"{task.name} ({split}), example {number}")
             for name, value in sorted(example.items()):
@@ -56,7 +58,7 @@ def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
 def _text(vocabulary: seqio.Vocabulary, ids: list[int]) -> str:
     """With the sentinels and unknown tokens, which decoding may leave out."""
     size = vocabulary.vocab_size
-    marks = {size - 1 - place: f"<extra_id_{place}>" for place in range(vocabulary.extra_ids)}
+    marks = {size - 1 - place: f"<extra_id_{place}>" for place in range(sentinels.count_in(vocabulary))}
     marks |= {} if vocabulary.unk_id is None else {vocabulary.unk_id: "<unk>"}
     runs = itertools.groupby(ids, marks.get)
     return "".join(mark or vocabulary.decode(list(run)) for mark, run in runs)
@@ -69,8 +71,9 @@ def _short(value: Any) -> str:
 
 
 def _pieces(vocabulary: seqio.Vocabulary, ids: list[int]) -> list[str]:
-    if isinstance(vocabulary, HuggingFace):
-        return vocabulary.pieces(ids)
-    if isinstance(vocabulary, seqio.SentencePieceVocabulary):
-        return [vocabulary.tokenizer.id_to_piece(i) if 0 <= i < vocabulary.vocab_size else "?" for i in ids]
-    return ["<eos>" if i == vocabulary.eos_id else vocabulary.decode([i]) or f"<{i}>" for i in ids]
+    def decoded(token_id: int) -> str:
+        if token_id == vocabulary.eos_id:
+            return "<eos>"
+        return vocabulary.decode([token_id]) or f"<{token_id}>"
+
+    return [markers.piece_of(vocabulary, token_id) or decoded(token_id) for token_id in ids]

@@ -3,7 +3,7 @@
 from absl import flags
 
 from cache_tool import selection
-from cache_tool.building import scans
+from cache_tool.building import scans, upgrades
 from cache_tool.setup import Setup
 from tasks import cores
 from tasks.cache import lookup
@@ -21,7 +21,8 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
         try:
             cache = lookup.require(task)
             # Remembering no hash, this reads every source file.
-            if change := lookup.first_change(task, cache, FileHashes({})):
+            change = lookup.first_change(task, cache, FileHashes({}))
+            if change := change or upgrades.reason_to_rebuild(task, cache):
                 command = lookup.command([task], cache, "--overwrite")
                 raise TaskcacheError(f"The cache of '{task.name}' is stale: {change}.\nRebuild it:  {command}")
             for split in cache.splits:

@@ -95,7 +95,8 @@ def lay_out(
         if weights >= 0:
             _count(1, 0, length - example["unscored"], out[weights, at + example["unscored"] :])
         if causal >= 0:
-            _count(1, 0, min(first_length + 1, length), out[causal, at:])
+            # As in seqio, one place past the prefix; without packing, even if that is padding.
+            _count(1, 0, min(first_length + 1, length if packs else width), out[causal, at:])
         if segments >= 0:
             _count(example["segment"], 0, length, out[segments, at:])
             _count(0, 1, length, out[positions, at:])

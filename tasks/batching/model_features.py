@@ -36,12 +36,17 @@ class ModelFeatures:
     loss_on_targets_only: bool
     checks_lengths: bool
 
+    @staticmethod
+    def can_build(converter: seqio.FeatureConverter) -> bool:
+        """False for a converter that must run in tf.data. A subclass may do anything, so it is one."""
+        if type(converter) not in _SEQUENCES:
+            return False
+        return not seqio_private.converter_settings(converter)["passthrough_features"]
+
     @classmethod
-    def of(cls, converter: seqio.FeatureConverter, limits: Mapping[str, int]) -> "ModelFeatures | None":
-        """None for a converter that must run in tf.data. A subclass may do anything, so it is one."""
+    def of(cls, converter: seqio.FeatureConverter, limits: Mapping[str, int]) -> "ModelFeatures":
+        """The work of a converter that `can_build` accepts."""
         settings = seqio_private.converter_settings(converter)
-        if type(converter) not in _SEQUENCES or settings["passthrough_features"]:
-            return None
         if set(limits) != set(converter.TASK_FEATURES):
             raise TaskcacheError(
                 f"{type(converter).__name__} needs the lengths of {sorted(converter.TASK_FEATURES)}, and got"
@@ -58,14 +63,20 @@ class ModelFeatures:
 
     def lengths(self, group: Chunk) -> np.ndarray:
         """For each example, the room that it takes in each sequence."""
-        return np.stack(
-            [sum(self._lengths(group, name) for name in names) for names in self.sequences.values()], axis=1
-        )
+        return np.stack([sum(self._kept_lengths(group, names)) for names in self.sequences.values()], axis=1)
 
     def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
         """Each batch is written when it is asked for, into memory that is still in the processor's cache."""
         sides = [self._sequence(group, arrangement, index, *item) for index, item in enumerate(self.sequences.items())]
         return lambda start, stop: {name: array for side in sides for name, array in side(start, stop).items()}
+
+    def _kept_lengths(self, group: Chunk, names: tuple[str, ...]) -> list[np.ndarray]:
+        """As in seqio, features are joined first, and then trimmed to their lengths together."""
+        room = sum(self.limits[name] for name in names)
+        kept: list[np.ndarray] = []
+        for name in names:
+            kept.append(np.minimum(self._lengths(group, name), room - sum(kept)))
+        return kept
 
     def _lengths(self, group: Chunk, name: str) -> np.ndarray:
         if name not in group.schema.names or group.schema.field(name).type != pa.large_list(pa.int32()):
@@ -78,7 +89,7 @@ class ModelFeatures:
             raise TaskcacheError(
                 f"An example's '{name}' has {lengths.max()} tokens, over its length of {self.limits[name]}."
             )
-        return np.minimum(lengths, self.limits[name])
+        return lengths
 
     def _sequence(
         self, group: Chunk, arrangement: Arrangement, index: int, side: str, names: tuple[str, ...]
@@ -91,7 +102,7 @@ class ModelFeatures:
         rank = np.arange(len(examples)) - bounds[slot]
         first_ids, first_offsets = chunks.rows(group.column(names[0]))
         last_ids, last_offsets = chunks.rows(group.column(names[-1]))
-        parts = [self._lengths(group, name)[examples] for name in names]
+        parts = [lengths[examples] for lengths in self._kept_lengths(group, names)]
         table = np.empty(len(examples), kernels.EXAMPLE)
         table["first_start"], table["last_start"] = first_offsets[examples], last_offsets[examples]
         table["first_length"], table["length"], table["segment"] = parts[0], sum(parts), rank + 1

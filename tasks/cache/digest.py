@@ -28,6 +28,7 @@ from absl import flags
 from tasks import gin_private, seqio_private
 from tasks.cache import syntax
 from tasks.definition import Definition
+from tasks.vocabularies import markers
 from tasks.vocabularies.named import NamedVocabulary, hash_of
 
 _LIBRARIES = sys.stdlib_module_names | {"tasks", "seqio", "tensorflow", "tensorflow_text", "numpy", "gin", "absl"}
@@ -49,6 +50,8 @@ class Digester:
         self._seen: dict[tuple[int, str], tuple[Any, str]] = {}
         self._own_package: str | None = None
         self._project: str | None = None
+        # Apart from the hash, so that release 0.1.0's hashes hold whichever way the user chooses.
+        self.matches_special_tokens = False
 
     @property
     def paths(self) -> set[str]:
@@ -137,6 +140,7 @@ class Digester:
                 _, *state = value.__reduce_ex__(2)
                 return kind, self._of([list(part) if isinstance(part, Iterator) else part for part in state])
         if isinstance(value, NamedVocabulary):
+            self.matches_special_tokens |= markers.matches_special_tokens(value)
             return kind, value.content_hash
         if isinstance(value, seqio.SentencePieceVocabulary):
             return kind, hash_of(value.sp_model), seqio_private.uses_fast_tokenizer(value)

@@ -19,6 +19,9 @@ from tasks.sources.tfds import Tfds
 
 Fingerprint = dict[str, Any]
 
+# The parts that have a vocabulary with special_tokens="match". Release 0.1.0 did not record them.
+MATCHING = "matching_special_tokens"
+
 
 def take(task: seqio.Task, hashes: FileHashes) -> Fingerprint:
     """The fingerprint of a task as it is now. It reads every file that `hashes` does not know."""
@@ -75,6 +78,8 @@ def changes(
             yield f"the vocabulary of '{name}' has changed"
         elif old and old[1] != new[1]:
             yield f"add_eos of '{name}' has changed"
+    for part in sorted(set(now[MATCHING]) ^ set((now | recorded)[MATCHING])):
+        yield f"special_tokens= of the vocabulary of {part} has changed"
     # A TFDS source may have to be opened to tell its splits.
     if thorough or not isinstance(task.source, seqio.TfdsDataSource):
         if sorted(task.splits) != sorted(recorded["files"]):
@@ -111,10 +116,14 @@ def _definition(task: seqio.Task) -> tuple[Fingerprint, set[str]]:
     """The part of the fingerprint that reads no data, and the strings in it that may name files."""
     paths: set[str] = set()
 
-    def digest(value: Any) -> str | None:
+    matching: set[str] = set()
+
+    def digest(value: Any, part: str) -> str | None:
         digester = Digester()
         result = digester.digest(value)
         paths.update(digester.paths)
+        if digester.matches_special_tokens:
+            matching.add(part)
         return result
 
     before, _ = steps.around_cache(task)
@@ -122,14 +131,14 @@ def _definition(task: seqio.Task) -> tuple[Fingerprint, set[str]]:
         before = [type(task), *before]
     uses_eos = any(map(_may_append_eos, before))
     definition = {
-        "source": digest(task.source),
-        "steps": [[seqio.utils.function_name(step) or type(step).__name__, digest(step)] for step in before],
+        "source": digest(task.source, "the source"),
+        "steps": [[seqio.utils.function_name(step) or type(step).__name__, digest(step, "a step")] for step in before],
         "features": {
-            name: [digest(feature.vocabulary), uses_eos and feature.add_eos]
+            name: [digest(feature.vocabulary, f"'{name}'"), uses_eos and feature.add_eos]
             for name, feature in task.output_features.items()
         },
     }
-    return definition, paths
+    return {**definition, MATCHING: sorted(matching)}, paths
 
 
 def _may_append_eos(step: steps.Preprocessor) -> bool:

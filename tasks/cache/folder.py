@@ -20,9 +20,10 @@ _Bytes = TypeVar("_Bytes", bytes, memoryview)
 class Cache:
     """Reads the files of a task's folder, and checks them against the manifest if there is one."""
 
-    def __init__(self, root: str, task: str) -> None:
+    def __init__(self, root: str, task: str, folder: str | None = None) -> None:
+        """`folder` is for files that are not yet in the task's own."""
         self.root, self.task = root, task
-        self.folder = layout.task_folder(root, task)
+        self.folder = folder or layout.task_folder(root, task)
 
     def path(self, name: str) -> str:
         """The path of one of the cache's files."""
@@ -91,6 +92,13 @@ class Cache:
             if self.manifest and sizes[path] != (written := self.manifest.splits[split].shard_bytes[index]):
                 raise self.damaged(path, f"has {sizes[path]:,} bytes, and {written:,} were written")
         return sizes
+
+    def check_files(self) -> None:
+        """Raises unless each file is there, and as the manifest says. It reads no shard."""
+        for split in self.splits:
+            self.shards(split)
+            self.stats(split)
+            self.index(split)
 
     def parser(self, split: str, without: Sequence[str] = ()) -> Parser:
         """What makes chunks of a split's messages, leaving out the features in `without`."""

@@ -112,6 +112,15 @@ class Manifest:
     fingerprint: dict[str, Any]
     splits: dict[str, SplitManifest]
 
+    def file_names(self) -> list[str]:
+        """Every file of the cache but COMPLETED."""
+        names = [MANIFEST, HASHES]
+        for split, written in self.splits.items():
+            count = len(written.shard_bytes)
+            names += [info_name(split), stats_name(split), index_name(split)]
+            names += (shard_name(split, index, count) for index in range(count))
+        return names
+
     def to_json(self) -> dict[str, Any]:
         """The content of the manifest's file."""
         return {"format": FORMAT, **dataclasses.asdict(self)}

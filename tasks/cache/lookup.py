@@ -16,8 +16,8 @@ from tasks.errors import NeedsBuildError, TaskcacheError
 _only: list[str] = []
 
 
-class NotCachedError(NeedsBuildError):
-    """No folder holds a cache of the task."""
+class NotCachedError(NeedsBuildError, AssertionError):
+    """No folder holds a cache of the task. seqio asserts that one does."""
 
 
 class StaleError(NeedsBuildError):

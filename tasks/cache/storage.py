@@ -84,10 +84,12 @@ def write_json(path: str, value: Any) -> int:
 
 
 def names_in(folder: str) -> list[str]:
-    """The entries of a folder, or none if it does not exist."""
+    """The entries of a folder, or none if it does not exist. A failed listing is an error."""
     try:
         return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
-    except tf.errors.NotFoundError:
+    except tf.errors.NotFoundError as error:  # gfile says so of any failure.
+        if tf.io.gfile.exists(folder):
+            raise PassingError(f"Cannot list {folder}: {error.message}") from None
         return []
 
 

@@ -144,9 +144,7 @@ class Resolver:
         if isinstance(value, seqio.Task | seqio.Mixture | type):
             return value
         if isinstance(value, NamedVocabulary):
-            given = {"name": value.name, **({"extra_ids": value.asked_extra_ids} if value.asked_extra_ids else {})}
-            given |= {"eos": value.eos} if value.eos else {}
-            return self._remade(value, vocabularies.vocabulary, given, scopes, True)
+            return self._remade(value, vocabularies.vocabulary, value.arguments, scopes, True)
         if isinstance(value, Definition):
             return self.in_scope(self._remade(value, type(value), value.arguments, scopes, True), scopes)
         if isinstance(value, seqio.Feature):

@@ -1,6 +1,7 @@
 """The output features of a mixture, and how a task's examples are made to have them."""
 
-from collections.abc import Collection, Mapping, Sequence
+import collections
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,29 +17,33 @@ from tasks.preprocessors.tokens import PRETOKENIZED
 Features = Mapping[str, seqio.Feature]
 
 
-def united(tasks: Sequence[seqio.Task]) -> dict[str, seqio.Feature]:
+def united(by_task: Iterable[Features]) -> dict[str, seqio.Feature]:
     """Every feature that some task has. It loads no vocabulary."""
-    features = {name: feature for task in reversed(tasks) for name, feature in task.output_features.items()}
-    return dict(sorted(features.items()))
+    return dict(sorted(collections.ChainMap(*map(dict, by_task)).items()))
 
 
-def check(mixture: str, tasks: Sequence[seqio.Task]) -> None:
+def required_by(tasks: Iterable[seqio.Task]) -> dict[str, Features]:
+    """By task, the features that it is sure to make."""
+    return {task.name: {name: f for name, f in task.output_features.items() if f.required} for task in tasks}
+
+
+def check(mixture: str, by_task: Mapping[str, Features]) -> None:
     """Raises unless the tasks agree on their features, except that some may lack `inputs`."""
-    owners = {name: task for task in reversed(tasks) for name in task.output_features}
-    for task in tasks:
+    owners = {name: task for task in reversed(list(by_task)) for name in by_task[task]}
+    for task, own in by_task.items():
         for name, owner in owners.items():
-            first, feature = owner.output_features[name], task.output_features.get(name)
+            first, feature = by_task[owner][name], own.get(name)
             if feature is None:
-                if name == "inputs" and first.rank == 1 and "targets" in task.output_features:
+                if name == "inputs" and first.rank == 1 and "targets" in own:
                     continue
-                problem = f"'{owner.name}' has the feature '{name}' and '{task.name}' does not"
+                problem = f"'{owner}' has the feature '{name}' and '{task}' does not"
             elif feature.vocabulary is not first.vocabulary and feature.vocabulary != first.vocabulary:
                 problem = (
-                    f"'{task.name}' and '{owner.name}' have different vocabularies for '{name}':"
+                    f"'{task}' and '{owner}' have different vocabularies for '{name}':"
                     f" {feature.vocabulary} and {first.vocabulary}"
                 )
             elif (feature.dtype, feature.rank) != (first.dtype, first.rank):
-                problem = f"'{task.name}' and '{owner.name}' have different types or ranks for '{name}'"
+                problem = f"'{task}' and '{owner}' have different types or ranks for '{name}'"
             else:
                 continue
             raise TaskcacheError(f"In mixture '{mixture}', {problem}.")
@@ -53,10 +58,10 @@ def filler(feature: seqio.Feature) -> np.ndarray:
     return np.array([] if eos_id is None or not feature.add_eos else [eos_id], feature.dtype.as_numpy_dtype)
 
 
-def conform(chunk: Chunk, task: seqio.Task, features: Features, keep: Collection[str] | None) -> Chunk:
-    """A task's chunk with the mixture's features alone, in the order of their names."""
+def conform(chunk: Chunk, own: Features, features: Features, keep: Collection[str] | None) -> Chunk:
+    """A chunk of a task that makes the features `own`, with the mixture's alone, by name."""
     columns = {name: column for name, column in chunks.columns_of(chunk).items() if keep is None or name in keep}
-    if "inputs" in features and "inputs" not in task.output_features:
+    if "inputs" in features and "inputs" not in own:
         ids = filler(features["inputs"])
         columns["inputs"] = chunks.from_rows(np.tile(ids, chunk.num_rows), np.arange(chunk.num_rows + 1) * len(ids))
         if "targets" + PRETOKENIZED in columns:
@@ -64,12 +69,10 @@ def conform(chunk: Chunk, task: seqio.Task, features: Features, keep: Collection
     return pa.record_batch(dict(sorted(columns.items())))
 
 
-def conform_example(
-    example: Mapping[str, Any], task: seqio.Task, features: Features, keep: Collection[str] | None
-) -> Any:
+def conform_example(example: Mapping[str, Any], own: Features, features: Features, keep: Collection[str] | None) -> Any:
     """`conform` for one example in tf.data."""
     kept = {name: value for name, value in example.items() if keep is None or name in keep}
-    if "inputs" in features and "inputs" not in task.output_features:
+    if "inputs" in features and "inputs" not in own:
         kept["inputs"] = tf.constant(filler(features["inputs"]))
         if "targets" + PRETOKENIZED in kept:
             kept["inputs" + PRETOKENIZED] = tf.constant("")

@@ -20,6 +20,7 @@ from tasks.preprocessors import tokens
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.reading.streams import no_examples
 from tasks.tf_private import map_inline
+from tasks.vocabularies import markers
 
 # With `Request.count_trimmed`, chunks have this column: each example's task, as an index into the plan's.
 TASK = "\0task"
@@ -30,14 +31,22 @@ class Mix:
 
     def __init__(self, name: str, plan: Plan, request: Request, stop_on_empty: bool) -> None:
         """`request.keep` names the features to deliver besides the output features; None, all."""
-        features.check(name, plan.tasks)
         self.name, self.plan, self.stop_on_empty = name, plan, stop_on_empty
-        self.features = features.united(plan.tasks)
-        self._keep = None if request.keep is None else {*self.features, *request.keep}
+        declared = features.united(task.output_features for task in plan.tasks)
+        self._keep = None if request.keep is None else {*declared, *request.keep}
         self.request = dataclasses.replace(request, keep=self._keep)
         with lookup.naming_all_stale(plan.tasks):
             self.pipelines = [Pipeline(task, self.request) for task in plan.tasks]
+        made = {pipeline.task.name: pipeline.features for pipeline in self.pipelines}
+        features.check(name, made)
+        self.features = features.united(made.values())
         self.rates = np.array([[phase.rates.get(task.name, 0.0) for task in plan.tasks] for phase in plan.phases])
+
+    @property
+    def matches_special_tokens(self) -> bool:
+        """Whether some task's documents may come with their own BOS."""
+        made = (feature for pipeline in self.pipelines for feature in pipeline.features.values())
+        return any(markers.matches_special_tokens(feature.vocabulary) for feature in made)
 
     def stream(self, seed: int, state: Any = None) -> "MixedStream":
         """The mixed examples, in chunks."""
@@ -51,7 +60,7 @@ class Mix:
 
     def conform(self, index: int, chunk: Chunk) -> Chunk:
         """A chunk of one task, with the columns that the mixture delivers."""
-        result = features.conform(chunk, self.plan.tasks[index], self.features, self._keep)
+        result = features.conform(chunk, self.pipelines[index].features, self.features, self._keep)
         if not self.request.count_trimmed:
             return result
         trimmed = chunks.columns_of(chunk).get(tokens.TRIMMED, pa.array(np.zeros(chunk.num_rows, np.int64)))
@@ -59,12 +68,13 @@ class Mix:
 
     def dataset(self, seed: int | None, sample_fn: seqio.SampleFn | None = None) -> tf.data.Dataset:
         """The mixed examples, one at a time."""
+        reseeds = self.request.reseeds_passes
         schemas = [pipeline.schema for pipeline in self.pipelines]
         if sample_fn is None and None not in schemas:
             for pipeline, schema in zip(self.pipelines, schemas, strict=True):
                 pipeline.validate(tf_specs.spec_of(schema))
             specs = [tf_specs.spec_of(self.conform(i, chunks.empty(schema)).schema) for i, schema in enumerate(schemas)]
-            return tf_data.from_stream(self.stream, tf_specs.schema_of(self._common_spec(specs)), seed)
+            return tf_data.from_stream(self.stream, tf_specs.schema_of(self._common_spec(specs)), seed, reseeds)
 
         datasets = [self._task_dataset(pipeline, seed) for pipeline in self.pipelines]
         spec = self._common_spec([dataset.element_spec for dataset in datasets])
@@ -74,18 +84,18 @@ class Mix:
         if self.request.num_epochs is not None and not self.stop_on_empty:
             # tf.data would go on drawing the tasks that have ended, which takes long if the rest have tiny rates.
             try:
-                return tf_data.from_stream(self.stream, tf_specs.schema_of(spec), seed)
+                return tf_data.from_stream(self.stream, tf_specs.schema_of(spec), seed, reseeds)
             except tf_specs.UnchunkableError:
                 pass
         schema = pa.schema({TASK: pa.int64()})
-        draws = tf_data.from_stream(lambda seed, state: _Draws(self.schedule(seed, state)), schema, seed)
+        draws = tf_data.from_stream(lambda seed, state: _Draws(self.schedule(seed, state)), schema, seed, reseeds)
         choices = map_inline(draws, lambda draw: draw[TASK])
         mixed = tf.data.Dataset.choose_from_datasets(datasets, choices, stop_on_empty_dataset=self.stop_on_empty)
         return mixed.prefetch(tf.data.AUTOTUNE)
 
     def _task_dataset(self, pipeline: Pipeline, seed: int | None) -> tf.data.Dataset:
         conform = functools.partial(
-            features.conform_example, task=pipeline.task, features=self.features, keep=self._keep
+            features.conform_example, own=pipeline.features, features=self.features, keep=self._keep
         )
         return pipeline.dataset(seed).map(
             tf_data.plain(lambda example: conform(example)), num_parallel_calls=tf_data.CALLS_IN_FLIGHT

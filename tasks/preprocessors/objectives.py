@@ -14,6 +14,7 @@ from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps
 from tasks.preprocessors.steps import Turn, chunk_step
 from tasks.preprocessors.tokens import Features, Lengths, token_column
+from tasks.vocabularies import sentinels
 
 
 def makes_inputs(step: steps.Preprocessor) -> bool:
@@ -128,10 +129,10 @@ def _corrupt(windows: np.ndarray, density: float, mean_span: float, last_sentine
     kept_runs = _partitions(count, length - noise, spans, seed, "kept")
     noise_runs = _partitions(count, noise, spans, seed, "noise")
     is_noise = np.repeat(np.tile([False, True], count * spans), np.stack([kept_runs, noise_runs], axis=2).ravel())
-    sentinels = np.tile(last_sentinel - np.arange(spans), count)
+    markers = np.tile(last_sentinel - np.arange(spans), count)
     flat = windows.ravel()
-    inputs = np.insert(flat[~is_noise], np.cumsum(kept_runs), sentinels)
-    targets = np.insert(flat[is_noise], np.cumsum(noise_runs) - noise_runs.ravel(), sentinels)
+    inputs = np.insert(flat[~is_noise], np.cumsum(kept_runs), markers)
+    targets = np.insert(flat[is_noise], np.cumsum(noise_runs) - noise_runs.ravel(), markers)
     return pa.record_batch(
         {
             "inputs": chunks.from_rows(inputs, np.arange(count + 1) * (length - noise + spans)),
@@ -154,11 +155,11 @@ def _last_sentinel(output_features: Mapping[str, seqio.Feature], needed: int) ->
     if "inputs" not in output_features or "targets" not in output_features:
         raise TaskcacheError("span_corruption needs the output features 'inputs' and 'targets'.")
     vocabulary = output_features["targets"].vocabulary
-    if vocabulary.extra_ids < needed:
+    if (present := sentinels.count_in(vocabulary)) < needed:
         raise TaskcacheError(
             f"span_corruption needs {needed} sentinel ids at this length, and the vocabulary has"
-            f" {vocabulary.extra_ids}; real tokens would serve as sentinels."
-            f" Use vocabulary(name, extra_ids={max(needed, 100)})."
+            f" {present}; real tokens would serve as sentinels."
+            f" Use tasks.vocabulary(name, extra_ids={max(needed, 100)})."
         )
     return vocabulary.vocab_size - 1
 

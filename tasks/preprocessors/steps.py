@@ -22,6 +22,7 @@ from tasks import chunks, randomness, seqio_private, tf_data, tf_specs
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.tf_private import WithCallsInFlight
+from tasks.vocabularies import markers
 
 Preprocessor = Callable[..., tf.data.Dataset]
 ChunkFunction = Callable[..., Chunk]
@@ -31,6 +32,7 @@ SEED_LOCK = threading.RLock()
 
 _KNOWN: dict[Preprocessor, ChunkFunction] = {}
 _TOKENIZERS: set[ChunkFunction] = set()
+_APPEND_EOS: set[ChunkFunction] = set()
 _WRAPPED: weakref.WeakKeyDictionary[Preprocessor, Preprocessor] = weakref.WeakKeyDictionary()
 _DECLARED: weakref.WeakSet[Preprocessor] = weakref.WeakSet()
 
@@ -48,13 +50,17 @@ class NeedsTensorFlowError(TaskcacheError):
     """Raised by a known step for features that only seqio's own code can handle."""
 
 
-def spells(original: Preprocessor, tokenizes: bool = False) -> Callable[[ChunkFunction], ChunkFunction]:
+def spells(
+    original: Preprocessor, tokenizes: bool = False, appends_eos: bool = False
+) -> Callable[[ChunkFunction], ChunkFunction]:
     """Declares that a chunk function does what a preprocessor does, with the same keywords."""
 
     def register(function: ChunkFunction) -> ChunkFunction:
         _KNOWN[original] = function
         if tokenizes:
             _TOKENIZERS.add(function)
+        if appends_eos:
+            _APPEND_EOS.add(function)
         return function
 
     return register
@@ -246,7 +252,7 @@ class Steps:
         """Applies the steps as seqio does, except that it tokenizes in chunks where it can."""
         with SEED_LOCK, seqio.map_seed_manager(seed):
             for step, function in zip(self.steps, self._chunk_functions, strict=True):
-                if function and is_tokenizer(step):
+                if function and (is_tokenizer(step) or self._may_add_second_eos(step)):
                     try:
                         dataset = tf_data.map_chunks(dataset, functools.partial(_with_seed, function), seeded=False)
                         continue
@@ -261,6 +267,12 @@ class Steps:
                         error.add_note("A step gets a whole dataset. For one example, use @seqio.map_over_dataset.")
                     raise
         return dataset
+
+    def _may_add_second_eos(self, step: Preprocessor) -> bool:
+        """Whether seqio's version of a known step may; ours looks at how a document ends."""
+        vocabularies = (feature.vocabulary for feature in self.output_features.values())
+        is_matching = any(map(markers.matches_special_tokens, vocabularies))
+        return is_matching and chunk_function(step) in _APPEND_EOS
 
     def _with_arguments(self, step: Any) -> Any:
         function, keywords = peel(step)

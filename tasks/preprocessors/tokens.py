@@ -1,7 +1,7 @@
 """The known steps that turn text into sequences of a given length, seqio's spellings included."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors.steps import NeedsTensorFlowError, Preprocessor, chunk_function, chunk_step, spells
+from tasks.vocabularies import markers
 from tasks.vocabularies.batches import batch_encoder
 
 Features = Mapping[str, seqio.Feature]
@@ -59,12 +60,12 @@ def _tokenize_and_append_eos(chunk: Chunk, output_features: Features, copy_preto
     return _tokenize(chunk, output_features, copy_pretokenized, with_eos=True)
 
 
-@spells(seqio.preprocessors.append_eos)
+@spells(seqio.preprocessors.append_eos, appends_eos=True)
 def _append_eos(chunk: Chunk, output_features: Features) -> Chunk:
     return _append_eos_after_trim(chunk, output_features, None)
 
 
-@spells(seqio.preprocessors.append_eos_after_trim)
+@spells(seqio.preprocessors.append_eos_after_trim, appends_eos=True)
 def _append_eos_after_trim(chunk: Chunk, output_features: Features, sequence_length: Lengths = None) -> Chunk:
     for name in chunk.schema.names:
         if name in output_features and output_features[name].add_eos:
@@ -155,22 +156,28 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
 def append_eos_and_fit(
     dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths = None
 ) -> tf.data.Dataset:
-    """Appends EOS and fits examples to their lengths: splits them if they have only `targets`, else trims."""
-    if _is_targets_only(output_features):
+    """Appends EOS and fits examples to their lengths: splits them if `targets` is the only sequence, else trims."""
+    if _is_targets_only(output_features, dataset.element_spec, sequence_length):
         return split_long(seqio.preprocessors.append_eos(dataset, output_features), sequence_length)
     return seqio.preprocessors.append_eos_after_trim(dataset, output_features, sequence_length)
 
 
-@spells(append_eos_and_fit)
+@spells(append_eos_and_fit, appends_eos=True)
 def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
-    if _is_targets_only(output_features):
+    if _is_targets_only(output_features, chunk.schema.names, sequence_length):
         return inspect.unwrap(split_long)(_append_eos(chunk, output_features), sequence_length)
     return _append_eos_after_trim(chunk, output_features, sequence_length)
 
 
-def _is_targets_only(output_features: Features) -> bool:
-    targets = output_features.get("targets")
-    return len(output_features) == 1 and targets is not None and targets.rank == 1 and targets.dtype.is_integer
+def _is_targets_only(output_features: Features, made: Collection[str], lengths: Lengths) -> bool:
+    """A label, or a vector of floats without a length, is no sequence. Each piece repeats it."""
+    sequences = {
+        name: feature
+        for name, feature in output_features.items()
+        if name in made and feature.rank and (feature.dtype.is_integer or name in (lengths or {}))
+    }
+    targets = sequences.pop("targets", None)
+    return not sequences and targets is not None and targets.rank == 1 and targets.dtype.is_integer
 
 
 def is_one_to_one(step: Preprocessor) -> bool:
@@ -207,4 +214,9 @@ def _with_eos(name: str, column: pa.Array, feature: seqio.Feature) -> pa.Array:
     eos_id = feature.vocabulary.eos_id
     if eos_id is None or eos_id < 0:
         raise TaskcacheError(f"The vocabulary of '{name}' has no EOS. Give the feature add_eos=False.")
+    if markers.matches_special_tokens(feature.vocabulary):
+        ids, offsets = chunks.rows(column)
+        has_eos = np.diff(offsets) > 0
+        has_eos[has_eos] = ids[offsets[1:][has_eos] - 1] == eos_id
+        column = chunks.heads(column, np.diff(offsets) - has_eos)
     return chunks.appended(column, eos_id)

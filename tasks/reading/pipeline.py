@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, randomness, seqio_private, tf_data, tf_specs
+from tasks import chunks, formatted_tensors, randomness, seqio_private, tf_data, tf_specs
 from tasks.cache import lookup
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
+from tasks.reading import first_examples
 from tasks.reading.streams import DatasetStream, no_examples, open_windows
 from tasks.reading.windows import TINY_BYTES, Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
 from tasks.sources.base import FileSource
@@ -43,6 +44,8 @@ class Request:
     keep: Collection[str] | None = None  # The features that the caller will use; None for all.
     count_trimmed: bool = False
     is_preview: bool = False  # Reads the source even of a task that requires its cache.
+    stops_at_tokenizer: bool = False
+    for_loader: bool = False  # A loader's saved states depend on the order that it is given.
 
     def __post_init__(self) -> None:
         if self.num_epochs == -1:  # As `Dataset.repeat` takes it.
@@ -52,6 +55,11 @@ class Request:
         for name, length in (self.sequence_length or {}).items():
             if isinstance(length, int | float) and (length < 1 or not isinstance(length, int)):
                 raise TaskcacheError(f"The length of '{name}' must be a whole number, 1 or more, but is {length}.")
+
+    @property
+    def reseeds_passes(self) -> bool:
+        """Whether each pass over a dataset gets new seeds. A loader makes only one."""
+        return bool(self.shuffle or self.for_loader)
 
     @property
     def host(self) -> Host:
@@ -77,9 +85,14 @@ class Pipeline:
         self._before, self._after = step_kinds.around_cache(task)
         if request.trim and request.sequence_length:
             self._after.append(tokens.trim)
+        if request.stops_at_tokenizer:
+            kept = [*itertools.takewhile(_is_no_tokenizer, [*self._before, *self._after])]
+            self._before, self._after = kept[: len(self._before)], kept[len(self._before) :]
         self._shuffle = request.shuffle
         self.cache = lookup.require(task) if self._use_cached and not self._asks_task else None
-        if self.cache is None and request.split not in task.splits:
+        # As in seqio, a function may serve splits that it does not list.
+        lists_splits = not isinstance(task.source, seqio.FunctionDataSource)
+        if self.cache is None and lists_splits and request.split not in task.splits:
             splits = list(task.splits)
             raise TaskcacheError(
                 f"Task '{task.name}' has no split '{request.split}', only {splits}.{suggestion(request.split, splits)}"
@@ -88,6 +101,8 @@ class Pipeline:
             self._shuffle = task.source.shuffles(request.split, request.shuffle)
         self.steps = self._steps([*([] if self.cache else self._before), *self._after])
         self.windows = self._windows()
+        if any(map(step_kinds.is_tokenizer, self.steps.steps)) and not self._asks_task:
+            check_special_tokens(task, request)
 
     @property
     def seeks(self) -> bool:
@@ -101,6 +116,15 @@ class Pipeline:
             return None
         count, schema = self.steps.known_prefix(self.windows.schema)
         return schema if count == len(self.steps) else None
+
+    @functools.cached_property
+    def features(self) -> dict[str, seqio.Feature]:
+        """The task's output features, without the optional ones that it does not make."""
+        declared = self.task.output_features
+        if all(feature.required for feature in declared.values()):
+            return dict(declared)
+        made = self.schema.names if self.schema else self._examples(0).element_spec
+        return {name: f for name, f in declared.items() if f.required or name in made}
 
     def stream(self, seed: int, state: Any = None) -> tf_data.Stream:
         """The examples, in chunks."""
@@ -124,6 +148,7 @@ class Pipeline:
     def dataset(self, seed: int | None) -> tf.data.Dataset:
         """The examples, one at a time."""
         dataset = self._examples(seed)
+        formatted_tensors.check(dataset)
         self.validate(dataset.element_spec)
         return dataset
 
@@ -206,7 +231,7 @@ class Pipeline:
             count, schema = joined, tf_specs.schema_of(dict(sorted(traced.element_spec.items())))
         open_stream: Callable[[int, Any], tf_data.Stream]
         open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
-        return tf_data.from_stream(open_stream, schema, seed), self.steps[count:]
+        return tf_data.from_stream(open_stream, schema, seed, self.request.reseeds_passes), self.steps[count:]
 
     def _source_epochs(self, seed: int | None, for_stream: bool) -> tf.data.Dataset:
         request, host, before = self.request, self.request.host, self._steps(self._before)
@@ -218,7 +243,10 @@ class Pipeline:
         if not by_source:
             # Hosts take turns at the examples, so all must see them in one order, whatever their seeds.
             seed = 0
-        dataset = source.get_dataset(
+        read = source.get_dataset
+        if request.for_loader and isinstance(source, FileSource):
+            read = source.get_dataset_for_replay
+        dataset = read(
             split=request.split,
             shuffle=self._shuffle and by_source,
             seed=seed if seqio_private.takes_seed(source) else None,
@@ -244,6 +272,30 @@ class Pipeline:
         probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
         if not any(True for _ in probe.take(1)):
             raise no_examples(self.task.name)
+
+
+def check_special_tokens(task: seqio.Task, request: Request) -> None:
+    """Raises if the split's first examples need the user to choose `special_tokens=`."""
+    if first_examples.undecided_vocabularies(task.output_features):
+        first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
+
+
+def texts_in_order(task: seqio.Task, request: Request) -> Iterator[chunks.Chunk]:
+    """One pass over a whole split, as it reaches the tokenizer."""
+    in_order = Request(
+        request.sequence_length,
+        request.split,
+        request.use_cached,
+        shuffle=False,
+        keep=(),
+        is_preview=True,
+        stops_at_tokenizer=True,
+    )
+    return tf_data.drain(Pipeline(task, in_order, from_task=True).stream(0))
+
+
+def _is_no_tokenizer(step: step_kinds.Preprocessor) -> bool:
+    return not step_kinds.is_tokenizer(step)
 
 
 def _is_one_tiny_file(source: seqio.DataSource, split: str) -> bool:

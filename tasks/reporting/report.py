@@ -114,7 +114,7 @@ def report(
         raise TaskcacheError(f"budget must be a number of tokens above 0, but is {budget!r}.")
     planner = Planner(Request(sequence_length, split))
     plan = planner.plan(provider)
-    features.check(provider.name, plan.tasks)
+    features.check(provider.name, features.required_by(plan.tasks))
     deliveries = {task.name: planner.delivery(task.name) for task in plan.tasks}
     known = {name for delivery in deliveries.values() for name in delivery.lengths}
     if not sequence_length or not sequence_length.keys() <= known:

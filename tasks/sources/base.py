@@ -20,6 +20,12 @@ from tasks.definition import Definition
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import files as file_access
 from tasks.sources.files import File, Files, Path
+from tasks.sources.stream import PieceStream
+from tasks.splits import is_training
+
+HoldoutKey = str | Sequence[str] | None
+
+_PIECE_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +56,24 @@ class FileSource(Definition, seqio.DataSource):
     # Whether reading runs the user's Python, which needs processes to use several cores.
     runs_python = False
 
-    def __init__(self, files: Files, folder: Path | None, holdout: Mapping[str, float] | None, on_bad_row: str) -> None:
+    def __init__(
+        self,
+        files: Files,
+        folder: Path | None,
+        holdout: Mapping[str, float] | None,
+        on_bad_row: str,
+        holdout_key: HoldoutKey,
+    ) -> None:
         self.globs = file_access.globs_by_split(files, folder)
         if on_bad_row not in ("error", "skip"):
             raise TaskcacheError(f"on_bad_row must be 'error' or 'skip', but is {on_bad_row!r}.")
         self.on_bad_row = on_bad_row
         self._hash_ranges = _hash_ranges(holdout, self.globs)
+        self._holdout_key = [holdout_key] if isinstance(holdout_key, str) else holdout_key
+        if holdout_key is not None and not (holdout and self._holdout_key):
+            raise TaskcacheError("holdout_key needs a holdout, and at least one feature.")
+        self._are_splits_apart = False
+        self._whole = self  # The source that `with_paths` took these files from.
         seqio.DataSource.__init__(self, dict.fromkeys([*self.globs, *self._hash_ranges]))
 
     @property
@@ -72,7 +90,29 @@ class FileSource(Definition, seqio.DataSource):
 
     def with_paths(self, files: Mapping[str, str]) -> Self:
         """The same source over other files."""
+        part = self._over(files)
+        part._whole = self
+        return part
+
+    def _over(self, files: Mapping[str, str]) -> Self:
         return self.replace(files=files, folder=None)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether some splits are cut from the training files."""
+        return bool(self._hash_ranges)
+
+    @functools.cached_property
+    def holdout_features(self) -> list[str]:
+        """The features whose hash decides an example's split."""
+        names = self.schema.names
+        for name in self._holdout_key or ():
+            if name not in names:
+                raise TaskcacheError(
+                    f"holdout_key names '{name}', and the features are {names}.{suggestion(name, names)}"
+                )
+        # An id or a date would put copies of one text on both sides.
+        return sorted(self._holdout_key or {"inputs", "targets"}.intersection(names) or names)
 
     def shuffles(self, split: str, asked: bool) -> bool:
         """Whether an uncached read is shuffled, given what its caller asked for."""
@@ -94,7 +134,26 @@ class FileSource(Definition, seqio.DataSource):
 
     def files(self, split: str) -> list[File]:
         """The split's files as they are now."""
+        self._whole.check_splits_are_apart()
         return file_access.find(self.data_globs(split))
+
+    def check_splits_are_apart(self) -> None:
+        """Raises if a training split's wildcard also takes a file of an evaluation split."""
+        if self._are_splits_apart:
+            return
+        others = [split for split in self.globs if not is_training(split)]
+        for split in filter(is_training, self.globs if others else ()):
+            for other in others:
+                # A glob that both splits list is meant for both.
+                wildcards = [glob for glob in self.globs[split] if glob not in self.globs[other]]
+                if shared := file_access.taken_by_wildcard(wildcards, self.globs[other]):
+                    glob, path = shared
+                    raise TaskcacheError(
+                        f"{path} is in the split '{other}', and '{glob}' also puts it in"
+                        f" '{split}', so the model would be trained on it. Narrow that glob, or"
+                        " move the file."
+                    )
+        self._are_splits_apart = True  # Thousands of a family's tasks may ask.
 
     def pieces(self, files: Sequence[File], size: int) -> list[Piece]:
         """The files in order, cut into pieces of about `size` bytes where their format allows."""
@@ -106,7 +165,7 @@ class FileSource(Definition, seqio.DataSource):
         for chunk in self._read(self._stored_in(split), piece, bad_rows):
             if split in self._hash_ranges:
                 low, high = self._hash_ranges[split]
-                place = _hash_places(chunk)
+                place = _hash_places(chunk.select(self.holdout_features))
                 chunk = chunk.filter((low <= place) & (place < high))
             if chunk.num_rows:
                 yield chunk
@@ -134,20 +193,40 @@ class FileSource(Definition, seqio.DataSource):
         **unused: Any,
     ) -> tf.data.Dataset:
         """The split's examples. As in seqio, `shuffle` changes the order of the files alone."""
-        files = self.files(split)
-        host, hosts = (shard_info.index, shard_info.num_shards) if shard_info else (0, 1)
-        if len(files) >= hosts:
-            files, host, hosts = files[host::hosts], 0, 1
+        files, own_examples = self._part_of_host(split, shard_info)
         # Hosts that share files must read them in one order, whatever their seeds.
-        orders = np.random.default_rng(seed) if shuffle and hosts == 1 else None
+        shuffle = shuffle and own_examples is None
+
+        def open_stream(pass_seed: int, state: Any) -> PieceStream:
+            order = randomness.permutation(len(files), pass_seed) if shuffle else range(len(files))
+            pieces = self.pieces([files[index] for index in order], _PIECE_BYTES)
+            return PieceStream(pieces, functools.partial(self.read, split), state)
+
+        dataset = tf_data.from_stream(open_stream, self.schema, seed, shuffle)
+        return dataset.shard(*own_examples) if own_examples else dataset
+
+    def get_dataset_for_replay(
+        self, split: str, shuffle: bool, seed: int | None, shard_info: seqio.ShardInfo | None
+    ) -> tf.data.Dataset:
+        """`get_dataset`, with the order of files that a loader's saved states count on."""
+        files, own_examples = self._part_of_host(split, shard_info)
+        orders = np.random.default_rng(seed) if shuffle and own_examples is None else None
 
         def read() -> Iterator[Chunk]:
             order = orders.permutation(len(files)) if orders else range(len(files))
-            for piece in self.pieces([files[i] for i in order], 1 << 20):
+            for piece in self.pieces([files[index] for index in order], _PIECE_BYTES):
                 yield from self.read(split, piece)
 
         dataset = tf_data.from_chunks(read, self.schema)
-        return dataset.shard(hosts, host) if hosts > 1 else dataset
+        return dataset.shard(*own_examples) if own_examples else dataset
+
+    def _part_of_host(
+        self, split: str, shard_info: seqio.ShardInfo | None
+    ) -> tuple[list[File], tuple[int, int] | None]:
+        """A host's files; and if hosts outnumber files, the arguments of `Dataset.shard`."""
+        files = self.files(split)
+        host, hosts = (shard_info.index, shard_info.num_shards) if shard_info else (0, 1)
+        return (files[host::hosts], None) if len(files) >= hosts else (files, (hosts, host))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.globs})"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -17,6 +18,8 @@ Globs = Path | Sequence[Path]
 Files = Globs | Mapping[str, Globs]
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+# Not `[*]`, `[?]` or `[[]`, which is how `glob.escape` spells those characters.
+_WILDCARD = re.compile(r"(?<!\[)[*?]|(?<!\[)\[(?![*?[]\])")
 
 
 class NoFilesError(TaskcacheError):
@@ -70,6 +73,22 @@ def find(globs: Sequence[str]) -> list[File]:
             raise NoFilesError(f"No file matches '{pattern}'{where}.{hint}")
         found += sorted(matches, key=lambda file: file.path)
     return distinct(found)
+
+
+def taken_by_wildcard(globs: Sequence[str], others: Sequence[str]) -> tuple[str, str] | None:
+    """One of `globs` that has a wildcard, and a file that both it and `others` match, if any."""
+
+    def locations(pattern: str) -> set[str]:
+        try:
+            paths = [file.path for file in find([pattern])]
+        except NoFilesError:
+            return set()
+        return {path if "://" in path else os.path.realpath(path) for path in paths}
+
+    wildcards = [each for each in globs if _WILDCARD.search(each) and not os.path.isfile(each)]
+    named = set().union(*map(locations, others if wildcards else ()))
+    shared = ((pattern, path) for pattern in wildcards for path in sorted(locations(pattern) & named))
+    return next(shared, None)
 
 
 def distinct(found: Sequence[File]) -> list[File]:

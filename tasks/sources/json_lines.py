@@ -12,7 +12,7 @@ from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.errors import nearest
 from tasks.sources import lines
-from tasks.sources.base import BadRows, Piece
+from tasks.sources.base import BadRows, HoldoutKey, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow, follow_column
 from tasks.sources.files import Files, Path
 from tasks.sources.text import LineSource
@@ -28,7 +28,7 @@ class JsonLines(LineSource):
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
         columns: `{feature: key or format string}`. A dotted name such as "answers.text.0" reaches inside.
-        folder, encoding, holdout, on_bad_row: as for `Text`.
+        folder, encoding, holdout, holdout_key, on_bad_row: as for `Text`.
     """
 
     def __init__(
@@ -39,9 +39,10 @@ class JsonLines(LineSource):
         folder: Path | None = None,
         encoding: str = "utf-8",
         holdout: Mapping[str, float] | None = None,
+        holdout_key: HoldoutKey = None,
         on_bad_row: str = "error",
     ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row)
+        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
         self.columns, self.encoding = Columns(columns), lines.canonical(encoding)
 
     @property

@@ -1,4 +1,7 @@
-"""Reads a text file, or a byte range of one, as blocks of whole lines in UTF-8."""
+"""Reads a text file, or a byte range of one, as blocks of whole lines in UTF-8.
+
+Lines end with LF or CRLF, and a lone CR is text. Only in a file without LF does CR end lines.
+"""
 
 import codecs
 import dataclasses
@@ -17,7 +20,9 @@ from tasks.sources.files import File
 MAX_EXAMPLE_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 20
 
-_LINE_END = re.compile(rb"\r\n?|\n")
+# Some Windows programs write a CR before each CRLF.
+_CRS_BEFORE_LF = re.compile(rb"(?<!\r)\r++\n")
+_QUOTED = re.compile(rb'"[^"]*+"?')
 # Starts of files that would otherwise pass for UTF-8 with a few bad rows.
 _NOT_UTF8 = {
     re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"): "is UTF-32: give encoding='utf-32'",
@@ -36,6 +41,11 @@ class Block:
 
     data: bytes
     first_line: Callable[[], int]  # Counted from 1. It may read the file, so it is for errors alone.
+
+    @property
+    def held_lone_cr(self) -> bool:
+        """Whether a line has a CR as text."""
+        return b"\r" in self.data
 
     def place(self, index: int) -> Callable[[], str]:
         """Names the block's line of that index, when called."""
@@ -70,55 +80,82 @@ def undecodable(encoding: str) -> str:
     return f"the bytes are not valid {encoding}; if the file has another encoding, name it with encoding="
 
 
-def whole(file: File, encoding: str) -> Iterator[Block]:
-    """All of a file, in order."""
+def whole(file: File, encoding: str, has_quotes: bool = False) -> Iterator[Block]:
+    """All of a file, in order. `has_quotes` says that an LF within quotes may be text."""
     line = 1
     pending: list[bytes] = []
-    for data in _as_utf8(file, encoding):
+    uses_cr, parts = _with_line_end(_as_utf8(file, encoding), has_quotes)
+    for data in parts:
         # A last \r waits, because its \n may come with the next read.
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        if sum(map(len, pending)) + (_line_length(data) if end else len(data) - 1) > MAX_EXAMPLE_BYTES:
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1) if uses_cr else -1) + 1
+        first_length = _line_length(data, uses_cr) if end else len(data) - 1
+        if sum(map(len, pending)) + first_length > MAX_EXAMPLE_BYTES:
             raise too_long(file.path, line)
         if end:
-            block = _normal(b"".join([*pending, data[:end]]))
+            block = _normal(b"".join([*pending, data[:end]]), uses_cr)
             yield Block(block, functools.partial(int, line))
             # Quicker than `bytes.count`.
             line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             pending = []
         pending.append(data[end:])
-    if rest := _normal(b"".join(pending)):
-        yield Block(rest, lambda: line)
+    if rest := _normal(b"".join(pending), uses_cr):
+        yield Block(rest.rstrip(b"\r"), lambda: line)
 
 
 def within(file: File, start: int, stop: int) -> Iterator[Block]:
     """The lines of an uncompressed UTF-8 file that begin in a range of its bytes."""
+    uses_cr = _uses_cr(file)
     with files.opened(file.path) as raw, files.explained(file.path):
-        _check_start(file, raw.read(4))
         # The byte before the range tells whether a line begins at its start.
         raw.seek(max(start - 1, 0))
         data = raw.read(stop - raw.tell())
         if raw.tell() != stop:
             raise TaskcacheError(f"'{file.path}' became shorter while it was being read.")
         if start:
-            end = _LINE_END.search(data)
+            end = re.search(rb"\r\n?|\n" if uses_cr else rb"\n", data)
             if end is None or end.end() == len(data):
                 return
             start, data = start - 1 + end.end(), data[end.end() :]
-        first_line = functools.cache(functools.partial(_line_at, file, start))
-        begun = len(data) - max(data.rfind(b"\n"), data.rfind(b"\r")) - 1
+        first_line = functools.cache(functools.partial(_line_at, file, start, uses_cr))
+        begun = len(data) - max(data.rfind(b"\n"), data.rfind(b"\r") if uses_cr else -1) - 1
         if begun:
-            rest = _rest_of_line(raw, MAX_EXAMPLE_BYTES - begun)
+            rest = _rest_of_line(raw, MAX_EXAMPLE_BYTES - begun, uses_cr)
             if rest is None:
-                raise too_long(file.path, first_line() + _normal(data).count(b"\n"))
+                raise too_long(file.path, first_line() + _normal(data, uses_cr).count(b"\n"))
             data += rest
-    yield Block(_normal(data if start else data.removeprefix(codecs.BOM_UTF8)), first_line)
+    data = data if start else data.removeprefix(codecs.BOM_UTF8)
+    yield Block(_normal(data, uses_cr).rstrip(b"\r"), first_line)
 
 
-def _rest_of_line(raw: IO[bytes], limit: int) -> bytes | None:
+@functools.lru_cache(maxsize=1024)
+def _uses_cr(file: File) -> bool:
+    """Asked once for all the pieces of a file."""
+    return _with_line_end(_as_utf8(file, "utf-8"), has_quotes=False)[0]
+
+
+def _with_line_end(parts: Iterator[bytes], has_quotes: bool) -> tuple[bool, Iterator[bytes]]:
+    """Whether CR ends a file's lines, and its parts again. A first LF past the limit is not seen."""
+    seen: list[bytes] = []
+    has_cr, is_in_quotes = False, False
+    for data in parts:
+        seen.append(data)
+        if has_quotes:
+            data = b'"' * is_in_quotes + data
+            is_in_quotes = data.count(b'"') % 2 == 1
+            data = _QUOTED.sub(b"", data)
+        if b"\n" in data:
+            return False, itertools.chain(seen, parts)
+        has_cr = has_cr or b"\r" in data
+        if sum(map(len, seen)) > MAX_EXAMPLE_BYTES:
+            break
+    return has_cr, itertools.chain(seen, parts)
+
+
+def _rest_of_line(raw: IO[bytes], limit: int, uses_cr: bool) -> bytes | None:
     parts = []
     size = 1 << 14
     while data := raw.read(size):
-        parts.append(data[: _line_length(data)])
+        parts.append(data[: _line_length(data, uses_cr)])
         limit -= len(parts[-1])
         if limit < 0:
             return None
@@ -128,23 +165,31 @@ def _rest_of_line(raw: IO[bytes], limit: int) -> bytes | None:
     return b"".join(parts)
 
 
-def _line_length(data: bytes) -> int:
-    return min((at for at in (data.find(b"\n"), data.find(b"\r")) if at >= 0), default=len(data))
+def _line_length(data: bytes, uses_cr: bool) -> int:
+    ends = data.find(b"\n"), data.find(b"\r") if uses_cr else -1
+    return min((end for end in ends if end >= 0), default=len(data))
 
 
-def _line_at(file: File, offset: int) -> int:
+def _line_at(file: File, offset: int, uses_cr: bool) -> int:
     line, last = 1, b""
     for data in files.stream(file, BLOCK_BYTES):
         data = data[:offset]
-        line += _normal(data).count(b"\n") - (last == b"\r" and data[:1] == b"\n")
+        is_split_crlf = uses_cr and last == b"\r" and data[:1] == b"\n"
+        line += _normal(data, uses_cr).count(b"\n") - is_split_crlf
         offset, last = offset - len(data), data[-1:]
         if offset <= 0:
             break
     return line
 
 
-def _normal(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+def _normal(data: bytes, uses_cr: bool) -> bytes:
+    """The text with LF for each line end."""
+    if b"\r" not in data:
+        return data
+    data = data.replace(b"\r\n", b"\n")
+    if uses_cr:
+        return data.replace(b"\r", b"\n")
+    return _CRS_BEFORE_LF.sub(b"\n", data) if b"\r\n" in data else data
 
 
 def _check_start(file: File, start: bytes) -> None:

@@ -16,7 +16,7 @@ from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import files as file_access
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, Piece
+from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow_column
 from tasks.sources.files import File, Files, Path
 
@@ -27,7 +27,7 @@ class Parquet(FileSource):
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
         columns: `{feature: column or format string}`. A dotted name such as "answers.text.0" reaches inside.
-        folder, holdout, on_bad_row: as for `Text`.
+        folder, holdout, holdout_key, on_bad_row: as for `Text`.
     """
 
     def __init__(
@@ -37,9 +37,10 @@ class Parquet(FileSource):
         *,
         folder: Path | None = None,
         holdout: Mapping[str, float] | None = None,
+        holdout_key: HoldoutKey = None,
         on_bad_row: str = "error",
     ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row)
+        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
         self.columns = Columns(columns)
 
     @property

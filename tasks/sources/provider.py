@@ -19,7 +19,7 @@ from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.sources import files as file_access
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, Piece
+from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece
 from tasks.sources.fields import VALUES, BadValueError, InputType
 from tasks.sources.files import Files, Path
 from tasks.splits import is_training
@@ -79,7 +79,7 @@ class Provider(FileSource):
         files: `{split: glob or list of globs}`; a bare glob means "train".
         args: keywords for `init_hook`, which are also attributes of `settings`; or `{split: keywords}`.
         file_list: like `files`, but each names a text file with one path on each line, relative to that file.
-        folder, holdout, on_bad_row: as for `Text`.
+        folder, holdout, holdout_key, on_bad_row: as for `Text`.
     """
 
     runs_python = True
@@ -94,12 +94,13 @@ class Provider(FileSource):
         file_list: Files | None = None,
         folder: Path | None = None,
         holdout: Mapping[str, float] | None = None,
+        holdout_key: HoldoutKey = None,
         on_bad_row: str = "error",
     ) -> None:
         direct, listed = ({} if given is None else file_access.globs_by_split(given) for given in (files, file_list))
         if not (direct or listed) or direct.keys() & listed.keys():
             raise TaskcacheError("A Provider needs either files or file_list for each split.")
-        super().__init__({**direct, **listed}, folder, holdout, on_bad_row)
+        super().__init__({**direct, **listed}, folder, holdout, on_bad_row, holdout_key)
         self._listed = set(listed)
         self._generators = generator if isinstance(generator, Mapping) else dict.fromkeys(self.globs, generator)
         if self._generators.keys() != self.globs.keys():
@@ -121,14 +122,17 @@ class Provider(FileSource):
     def settings(self) -> dict[str, Any]:
         generators = {split: self._generator(split) for split in sorted(self.globs)}
         code = {split: [g.function, g.init_hook, g.input_types, self._args[split]] for split, g in generators.items()}
-        return {"generator": code, **{k: v for k, v in self.arguments.items() if k in ("holdout", "on_bad_row")}}
+        return {
+            "generator": code,
+            **{k: v for k, v in self.arguments.items() if k in ("holdout", "holdout_key", "on_bad_row")},
+        }
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
         split = "train" if "train" in self.globs else next(iter(self.globs))
         return _chunk(self._generator(split).input_types or self._prepared(split).input_types, []).schema
 
-    def with_paths(self, files: Mapping[str, str]) -> Self:
+    def _over(self, files: Mapping[str, str]) -> Self:
         generators, args = ({split: given[split] for split in files} for given in (self._generators, self._args))
         return self.replace(generator=generators, files=files, args=args, file_list=None, folder=None)
 

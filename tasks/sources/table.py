@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,12 +13,14 @@ from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import lines, table_layout
-from tasks.sources.base import BadRows, FileSource, Piece
+from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece
 from tasks.sources.columns import Columns, ColumnsArgument
 from tasks.sources.files import Files, Path
 from tasks.sources.table_layout import Layout
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * lines.MAX_EXAMPLE_BYTES))
+# Stands for a CR that is text, at which `csv` would end the row. Decoding never gives it.
+_CR = "\ud800"
 
 
 class Table(FileSource):
@@ -31,7 +32,7 @@ class Table(FileSource):
         names: the names of all columns, for files without a header.
         delimiter: by default whichever of comma, tab and semicolon gives the columns.
         quoted: whether quotes enclose cells as in CSV. By default they do, except in a TSV that shows otherwise.
-        folder, encoding, holdout, on_bad_row: as for `Text`.
+        folder, encoding, holdout, holdout_key, on_bad_row: as for `Text`.
     """
 
     def __init__(
@@ -45,9 +46,10 @@ class Table(FileSource):
         folder: Path | None = None,
         encoding: str = "utf-8",
         holdout: Mapping[str, float] | None = None,
+        holdout_key: HoldoutKey = None,
         on_bad_row: str = "error",
     ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row)
+        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
         self.columns, self.encoding = Columns(columns), lines.canonical(encoding)
         self.names, self.delimiter, self.quoted = None if names is None else list(names), delimiter, quoted
         if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
@@ -62,12 +64,15 @@ class Table(FileSource):
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         # A quoted cell may hold line ends, so a table is read from its start.
-        path, blocks = piece.file.path, (block.data for block in lines.whole(piece.file, self.encoding))
-        start = b"".join(itertools.islice(blocks, 1))
-        if not start.strip():
+        path = piece.file.path
+        all_blocks = lines.whole(piece.file, self.encoding, has_quotes=True)
+        first = next((block for block in all_blocks if block.data.strip()), None)
+        if first is None:
             return
-        layout = table_layout.find(path, start.decode(errors="replace"), self.columns.names, self.names, self.delimiter)
-        rows = _Rows(self, path, layout, bad_rows)
+        start, blocks = first.data, (block.data for block in all_blocks)
+        head = start.decode(errors="replace").replace("\r", " ")
+        layout = table_layout.find(path, head, self.columns.names, self.names, self.delimiter)
+        rows = _Rows(self, path, layout, bad_rows, first.first_line() + layout.header_lines)
         held, attempted = [b"".join(start.split(b"\n", layout.header_lines)[layout.header_lines :])], 0
         for data in blocks:
             # An open quote waits for twice as much text each time, so that the work stays linear.
@@ -82,9 +87,9 @@ class Table(FileSource):
 class _Rows:
     """Parses one file's rows, a block at a time."""
 
-    def __init__(self, table: Table, path: str, layout: Layout, bad_rows: BadRows) -> None:
+    def __init__(self, table: Table, path: str, layout: Layout, bad_rows: BadRows, first_line: int) -> None:
         self._table, self._path, self._layout, self._bad_rows = table, path, layout, bad_rows
-        self._line = layout.header_lines + 1
+        self._line = first_line
         is_tsv = layout.delimiter == "\t" or (layout.delimiter == table_layout.NO_DELIMITER and ".tsv" in path.lower())
         self._guards_rows = is_tsv and table.quoted is None
         self._quoted = table.quoted if table.quoted is not None else (not is_tsv or layout.quoted_header or None)
@@ -117,6 +122,7 @@ class _Rows:
             layout.spaced
             or layout.width != layout.full_width
             or not lines.decodes(data)
+            or b"\r" in data
             or data.startswith(b"\xef\xbb\xbf")
         ):
             return None
@@ -161,7 +167,7 @@ class _Rows:
         done = 0
         while done < len(texts):
             reader = csv.reader(
-                (texts[index] for index in range(done, len(texts))),
+                (texts[index].replace("\r", _CR) for index in range(done, len(texts))),
                 delimiter=layout.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
                 skipinitialspace=layout.spaced,
@@ -169,7 +175,8 @@ class _Rows:
             )
             first = done
             try:
-                for cells in reader:
+                for read in reader:
+                    cells = [cell.replace(_CR, "\r") for cell in read]
                     if self._guards_rows and any(
                         "\n" in cell and cell.count("\t") >= layout.width - 1 for cell in cells
                     ):

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from tasks import chunks
 from tasks.chunks import Chunk
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, Piece, cut_bytes
+from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece, cut_bytes
 from tasks.sources.files import File, Files, Path
 
 
@@ -37,6 +37,7 @@ class Text(LineSource):
         folder: where relative globs start; by default, the working folder.
         encoding: the files' encoding.
         holdout: `{split: fraction}` to set aside from "train", by a hash of each example.
+        holdout_key: the features that are hashed; by default `inputs` and `targets`, or else all.
         on_bad_row: "error", or "skip" to leave out and count what cannot be decoded.
     """
 
@@ -49,9 +50,10 @@ class Text(LineSource):
         folder: Path | None = None,
         encoding: str = "utf-8",
         holdout: Mapping[str, float] | None = None,
+        holdout_key: HoldoutKey = None,
         on_bad_row: str = "error",
     ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row)
+        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
         self.feature, self.whole_files, self.encoding = feature, whole_files, lines.canonical(encoding)
 
     @property

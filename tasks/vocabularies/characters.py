@@ -17,8 +17,10 @@ import seqio
 from sentencepiece import sentencepiece_model_pb2
 
 from tasks import chunks, seqio_private
+from tasks.vocabularies import tokenizers_library
 from tasks.vocabularies.byte import FIRST_BYTE_ID
-from tasks.vocabularies.hugging_face import HuggingFace, Model
+from tasks.vocabularies.hugging_face import HuggingFace
+from tasks.vocabularies.tokenizer_json import TokenizerJson
 
 _Decode = Callable[[np.ndarray], int]
 
@@ -61,21 +63,22 @@ def _pieces_of(vocabulary: seqio.Vocabulary) -> _Pieces | None:
         return _byte_pieces()
     if seqio_private.decodes_like(vocabulary, seqio.SentencePieceVocabulary):
         return _sentence_pieces(vocabulary.sp_model)
-    if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "Metaspace":
-        return _metaspace_pieces(vocabulary.model)
-    if isinstance(vocabulary, HuggingFace) and vocabulary.model.decoder == "ByteLevel":
-        return _byte_level_pieces(vocabulary.model)
+    if isinstance(vocabulary, HuggingFace) and vocabulary.file.decoder == "Metaspace":
+        return _metaspace_pieces(vocabulary.file)
+    if isinstance(vocabulary, HuggingFace) and vocabulary.file.decoder == "ByteLevel":
+        return _byte_level_pieces(vocabulary.file)
     return None
 
 
 @functools.cache
-def _byte_level_pieces(model: Model) -> _Pieces:
+def _byte_level_pieces(file: TokenizerJson) -> _Pieces:
     # A byte-level tokenizer spells a printable byte as itself, and the n-th of the others as U+0100 + n.
     unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     byte_of = np.r_[:256, unprintable, 0xFF].astype(np.uint8)
     byte_of[unprintable] = 0xFF
     # An added token and the id past the last get broken UTF-8, so that their rows are decoded.
-    tokens = [(i not in model.added_ids and model.tokenizer.id_to_token(i)) or " " for i in range(model.size)] + [" "]
+    ordinary = {i: token for i, token in file.tokens.items() if i not in file.added_ids}
+    tokens = [ordinary.get(i) or " " for i in range(file.size + 1)]
     data = byte_of.take(np.frombuffer("".join(tokens).encode("utf-32-le"), "<u4"), mode="clip")
     offsets = chunks.offsets_of(_lengths(tokens))
     spelling = chunks.from_text_bytes(data, offsets)
@@ -98,12 +101,14 @@ def _broken_by_bytes(byte: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> 
 
 
 @functools.cache
-def _metaspace_pieces(model: Model) -> _Pieces:
-    unknown = model.special_ids["unk"]
-    rows = [*([i] for i in range(model.size)), [] if unknown is None else [unknown]]
-    opening = _lengths(map(model.tokenizer.decode, rows))
+def _metaspace_pieces(file: TokenizerJson) -> _Pieces:
+    decode = tokenizers_library.tokenizer(file).decode
+    unknown = file.role_ids["unk"]
+    rows = [*([i] for i in range(file.size)), [] if unknown is None else [unknown]]
+    opening = _lengths(map(decode, rows))
     word = int(opening.argmax())
-    return _Pieces(_lengths(model.tokenizer.decode([word, *row]) for row in rows) - opening[word], opening, None)
+    width = _lengths(decode([word, *row]) for row in rows) - opening[word]
+    return _Pieces(width, opening, None)
 
 
 def _starts_character(byte: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +17,17 @@ class NamedVocabulary(abc.ABC):
 
     name: str
     asked_extra_ids: int
-    eos: str | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `tasks.vocabulary` that make it again. Defaults are left out."""
+        extra_ids = {"extra_ids": self.asked_extra_ids} if self.asked_extra_ids else {}
+        return {"name": self.name, **extra_ids}
 
     @property
     @abc.abstractmethod
     def content_hash(self) -> str:
-        """Differs whenever the ids of some text would."""
+        """Differs whenever the ids of some text would, `special_tokens=` apart."""
 
     @abc.abstractmethod
     def encode_batch(self, texts: pa.Array) -> pa.Array:

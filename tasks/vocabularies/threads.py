@@ -20,6 +20,8 @@ def only_the_callers() -> Iterator[None]:
     """For a caller that keeps every core busy itself: more threads would double the cost."""
     global _most
     library = sys.modules.get("tokenizers")
+    if not hasattr(library, "set_max_threads"):  # Before 1.0, all callers share one pool.
+        library = None
     before, library_before = _most, library and library.get_max_threads()
     _most = 1
     if library:

@@ -10,6 +10,7 @@ import seqio
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from seqio.utils import trim_and_pack_dataset
 
 import tasks
 from tasks import Loader
@@ -390,3 +391,55 @@ def test_closing_does_not_wait_for_the_next_group():
     with Loader(task, {"targets": 100}, LM(), shuffle=False, num_epochs=1) as loader:
         next(loader)
     assert next(lines) < 3200
+
+
+def ids_task(examples, **features):
+    signature = {name: tf.TensorSpec([None], tf.int32) for name in examples[0]}
+    source = seqio.FunctionDataSource(
+        lambda split, shuffle_files: tf.data.Dataset.from_generator(examples.__iter__, output_signature=signature),
+        ["train"],
+    )
+    feature = seqio.Feature(seqio.PassThroughVocabulary(99), add_eos=False)
+    return seqio.Task("ids", source, dict.fromkeys(signature, feature) | features)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize(
+    "example",
+    [([5, 6], []), ([], [7]), ([5, 6, 5, 6, 5], [7]), ([5], [7] * 6), ([5] * 9, [7]), ([5] * 4, [7] * 9)],
+)
+def test_prefix_lm_is_seqios_on_empty_and_overlong_features(example, pack):
+    task = ids_task([dict(zip(["inputs", "targets"], example, strict=True))])
+    converter = seqio.PrefixLMFeatureConverter(pack=pack, apply_length_check=False)
+    arguments = task, {"inputs": 3, "targets": 4}, converter
+    options = {"shuffle": False, "num_epochs": 1, "trim_output_features": False}
+    (expected,) = helpers.plain(seqio.get_dataset(*arguments, **options))
+    if pack and not example[1]:  # There seqio puts loss on padding.
+        assert expected["decoder_loss_weights"] == [0, 0, 1, 0, 0, 0, 0]
+        expected |= {"decoder_loss_weights": [0] * 7, "decoder_causal_attention": [1, 1] + [0] * 5}
+    assert take(Loader(*arguments, **options), 9) == [expected]
+
+
+@pytest.mark.parametrize("converter", [LM(), OwnConverter(), seqio.DecoderFeatureConverter()])
+def test_a_converter_that_would_drop_the_prompts_is_refused(converter):
+    task = ids_task([{"inputs": [5], "targets": [6]}])
+    with pytest.raises(tasks.TaskcacheError, match="PrefixLMFeatureConverter"):
+        Loader(task, {"targets": 4}, converter, **ONCE)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_seqios_packer_is_refused_a_feature_with_real_zeros(shift):
+    class Masked(LM):
+        def _convert_features(self, dataset, lengths):
+            masked = dataset.map(lambda x: {**x, "mask": tf.cast(x["targets"] < 7, tf.int32) + shift})
+            packed = trim_and_pack_dataset(masked, dict.fromkeys(["targets", "mask"], 6))
+            return packed.map(
+                lambda x: {**self._convert_example(x), "decoder_loss_weights": tf.maximum(x["mask"] - shift, 0)}
+            )
+
+    loader = Loader(ids_task([{"targets": [5, 8]}] * 2), {"targets": 6}, Masked(), **ONCE)
+    if shift:
+        assert next(loader)["decoder_loss_weights"].tolist() == [1, 0, 1, 0, 0, 0]
+    else:
+        with pytest.raises(tasks.TaskcacheError, match="^Masked packs .* 'mask' holds a real 0"):
+            next(loader)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,15 +25,21 @@ CLEAN = [{"inputs": "007", "targets": "NA"}, {"inputs": 'a, "b"\nc', "targets": 
 @given(st.text(st.sampled_from("ab é\u2028\x0c\r\n"), max_size=40), st.integers(1, 9), st.booleans())
 def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
     source = tasks.Text(write("a.txt", b"\xef\xbb\xbf" * bom + text.encode()))
-    expected = [line for line in text.encode().splitlines() if line.strip()]
+    ended = text.split("\n" if "\n" in text else "\r")
+    expected = [line.rstrip("\r").encode() for line in ended if line.encode().strip()]
+    assert [row["targets"].encode() for row in rows(source)] == expected
     pieces = source.pieces(source.files("train"), size + 3)
     assert [t for p in pieces for chunk in source.read("train", p) for t in chunk.column(0).to_pylist()] == expected
 
 
-@given(st.lists(st.sampled_from([b"ab\n", b"c\r\n", b"\r", b"\r\n"]), max_size=9), st.integers(4, 9))
-def test_a_bad_line_is_numbered_wherever_the_file_is_cut(before, size):
-    source = tasks.Text(write("a.txt", b"".join(before) + b"x\xff\nmore\n"))
-    with pytest.raises(tasks.TaskcacheError, match=f"a.txt, line {len(b''.join(before).splitlines()) + 1}: .*utf-8"):
+@given(
+    st.lists(st.sampled_from([b"ab", b"c", b""]), max_size=9),
+    st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    st.integers(4, 9),
+)
+def test_a_bad_line_is_numbered_wherever_the_file_is_cut(before, end, size):
+    source = tasks.Text(write("a.txt", end.join([*before, b"x\xff", b"more"])))
+    with pytest.raises(tasks.TaskcacheError, match=f"a.txt, line {len(before) + 1}: .*utf-8"):
         [list(source.read("train", piece)) for piece in source.pieces(source.files("train"), size)]
 
 
@@ -204,6 +211,63 @@ def test_a_holdout_is_stable_and_keeps_copies_together():
     assert sum(map(len, grown.values())) == len(prose(3000))
     assert all(first[split] <= grown[split] for split in first)
     assert sorted(splits([str(n) for n in range(12)])["test"]) == ["5", "6", "9"]
+
+
+def test_a_holdout_goes_by_the_text_and_not_by_its_id():
+    records = [json.dumps({"text": f"text {n % 200}", "id": n, "site": n % 7}) for n in range(1000)]
+    write("a.jsonl", records)
+
+    def values(feature, **options):
+        columns = {"targets": "text", "id": "id", "site": "site"}
+        source = tasks.JsonLines("a.jsonl", columns, holdout={"validation": 0.3}, **options)
+        return [{row[feature] for row in rows(source, split)} for split in ("train", "validation")]
+
+    for train, validation in (values("targets"), values("site", holdout_key="site")):
+        assert train and validation and not train & validation
+    with pytest.raises(tasks.TaskcacheError, match="Did you mean 'site'"):
+        values("site", holdout_key=["sites"])
+
+
+@pytest.mark.parametrize("validation", ["sp/val.jsonl", "./sp/v*.jsonl", "link/val.jsonl"])
+def test_a_wildcard_that_trains_on_another_splits_file_is_an_error(tool, validation):
+    for name in ("a", "val"):
+        write(f"sp/{name}.jsonl", ['{"text": "x"}'])
+    os.symlink("sp", "link")
+    source = tasks.JsonLines({"train": "sp/*.jsonl", "validation": validation})
+    task = tasks.Task("t", source, vocabulary="bytes")
+    tasks.register(task, tasks.TaskPerFile("each", source, vocabulary="bytes"))
+    for name in ("t", "each_a"):
+        tool(f"--tasks={name}", fails="val.jsonl is in the split 'validation'")
+    with pytest.raises(tasks.TaskcacheError, match="trained on it"):
+        task.get_dataset()
+    assert len(rows(source.replace(files={"train": "sp/a*", "validation": validation}))) == 1
+
+
+def test_a_table_that_starts_with_a_blank_line_and_a_long_row():
+    long = "x" * (2 << 20)
+    source = tasks.Table(write("a.csv", ["", f"1,{long}", "2,y"]), names=["id", "text"])
+    assert [row["targets"] for row in rows(source)] == [long, "y"]
+    with pytest.raises(tasks.TaskcacheError, match="line 3: the row has 1 cell"):
+        rows(source.replace(files=write("b.csv", ["", f"1,{long}", "short"])))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
+def test_a_lone_cr_is_text_where_lines_end_with_lf(end):
+    expected = ["one\r half", "two"]
+    sources = [
+        tasks.Text(write("a.txt", end.join(expected))),
+        tasks.Table(write("a.csv", end.join(["id,text", "1,one\r half", "2,two"]))),
+        tasks.Table(write("b.csv", end.join(['1,"one\r half"', "2,two"])), names=["id", "text"]),
+        tasks.Table(write("a.tsv", end.join(["text\tid", "one\r half\t1", "two\t2"]))),
+        tasks.JsonLines(write("a.jsonl", end.join(['{"text":\r"one\\r half"}', '{"text": "two"}']))),
+    ]
+    for source in sources:
+        assert [row["targets"] for row in rows(source)] == expected
+
+
+def test_a_table_whose_rows_end_with_cr_may_hold_lf_in_a_cell():
+    source = tasks.Table(write("a.csv", 'id,text\r1,"a\nb"\r2,c\r'))
+    assert [row["targets"] for row in rows(source)] == ["a\nb", "c"]
 
 
 @pytest.fixture

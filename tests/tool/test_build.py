@@ -41,7 +41,7 @@ def test_help_imports_no_tensorflow():
 
 
 def test_deferred_imports_still_work():
-    code = "from cache_tool import startup; startup.import_library(); import sys; print('keras' in sys.modules);"
+    code = "from cache_tool import startup; startup.take_over_process(); import sys; print('keras' in sys.modules);"
     code += "import tensorflow as tf, pyglove; from tensorflow.keras import layers; print(tf.keras.optimizers.SGD, pyglove.oneof)"
     assert helpers.python("-c", code)[0].startswith("False\n<class 'keras")
 
@@ -261,3 +261,19 @@ def test_a_high_share_of_unknown_tokens_is_called_out(tool, sentence_model):
     out = tool().out
     assert "50.0% of the tokens of 'arabic'" in out
     assert "of 'english'" not in out
+
+
+def test_main_leaves_its_callers_process_as_it_was():
+    write("a.gin", ["t/Task.source = @Text()", "t/Text.files = 'a.gin'", "t/Task.vocabulary = 'bytes'"])
+    code = """
+        import gc, logging, os
+        os.environ.pop("CUDA_VISIBLE_DEVICES")
+        before = dict(os.environ)
+        import cache_tool
+        assert cache_tool.main(["--gin_file=a.gin"]) == 0
+        ours = ["CUDA_VISIBLE_DEVICES", "TF_ENABLE_ONEDNN_OPTS", "MIMALLOC_PURGE_DELAY"]
+        assert all(os.environ.get(name) == before.get(name) for name in ours)
+        assert not gc.get_freeze_count()
+        assert logging.getLogger("tensorflow").level != logging.ERROR
+    """
+    helpers.python(helpers.write_code("caller.py", code))

@@ -1,7 +1,9 @@
 import contextlib
+import itertools
 import os
 import pathlib
 import random
+import shutil
 import signal
 import time
 
@@ -9,6 +11,7 @@ import pytest
 import seqio
 import tensorflow as tf
 
+import cache_tool
 import tasks
 from cache_tool.building import lock, runs, workspace
 from tasks.cache import storage
@@ -20,7 +23,7 @@ GIN = ["Task.vocabulary = 'bytes'", "a/Task.source = @Text()", "a/Text.files = {
 FORKER = """
 import os, sys, time
 from cache_tool import main, startup
-startup.import_library()
+startup.take_over_process()
 import tensorflow as tf
 rename = tf.io.gfile.rename
 tf.io.gfile.rename = lambda *a, **k: (time.sleep(0.01), rename(*a, **k))
@@ -187,3 +190,68 @@ def test_a_cache_on_a_filesystem_that_only_gfile_knows(tool):
     seqio.set_global_cache_dirs(["ram://bucket/cache"])
     assert task.cache_dir.startswith("ram://")
     assert sorted(texts(task.get_dataset(None, use_cached=True))) == sorted(prose(300))
+
+
+@pytest.mark.parametrize(("failure", "flags"), [(KeyboardInterrupt, ["--overwrite"]), (KeyError, [])])
+def test_units_of_a_failed_build_are_not_mixed_with_new_ones(tool, monkeypatch, failure, flags):
+    @tasks.provider({"targets": tasks.input_types.text()})
+    def versions(settings, name):
+        if os.environ["VERSION"] == "old" and name == "3.txt":
+            raise failure
+        yield os.environ["VERSION"]
+
+    for number in range(4):
+        write(f"{number}.txt", "x")
+    task = tasks.Task("a", tasks.Provider(versions, "*.txt"), vocabulary="bytes")
+    tasks.register(task)
+    monkeypatch.setenv("VERSION", "old")
+    assert cache_tool.main(["--module_import=tasks", "--workers=1"]) != 0
+    monkeypatch.setenv("VERSION", "new")
+    tool("--workers=1", *flags)
+    assert texts(task.get_dataset(None, use_cached=True)) == ["new"] * 4
+
+
+def test_a_listing_that_fails_once_loses_no_cache(tool, monkeypatch):
+    text_task("a", prose(50))
+    tool("--base_seed=1", "--output_cache_dir=whole")
+    tool("--min_shards=2", "--output_cache_dir=old")
+    listdir = tf.io.gfile.listdir
+    for failing_call in itertools.count():
+        shutil.rmtree("cache", ignore_errors=True)
+        shutil.copytree("old", "cache")
+        calls = itertools.count()
+
+        def flaky(path, calls=calls, failing_call=failing_call):
+            if next(calls) == failing_call:
+                raise tf.errors.NotFoundError(None, None, "The server is busy.")
+            return listdir(path)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(tf.io.gfile, "listdir", flaky)
+            status = cache_tool.main(["--module_import=tasks", "--base_seed=1"])
+        if next(calls) <= failing_call:
+            break
+        assert status != 0
+        assert snapshot("cache/a") == snapshot("old/a")
+    assert failing_call >= 3
+    assert snapshot("cache") == snapshot("whole")
+
+
+def test_new_files_are_checked_before_the_old_ones_go(tool, monkeypatch):
+    text_task("a", prose(50))
+    tool()
+    before, commit = snapshot("cache"), workspace.Workspace.commit
+
+    def losing(self, manifest):
+        os.truncate(f"{self.output}/train.tfrecord-00000-of-00001", 9)
+        commit(self, manifest)
+
+    monkeypatch.setattr(workspace.Workspace, "commit", losing)
+    tool("--base_seed=1", fails="has 9 bytes")
+    assert snapshot("cache") == before
+
+
+def test_a_listing_without_the_builders_own_claim_gives_no_lock(monkeypatch):
+    monkeypatch.setattr(tf.io.gfile, "listdir", lambda path: [])
+    with pytest.raises(tasks.TaskcacheError, match="Cannot list"), lock.Lock("locks/x-", "a").held():
+        pass
