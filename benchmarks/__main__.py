@@ -19,6 +19,8 @@ arguments.folder.mkdir(parents=True, exist_ok=True)
 os.chdir(arguments.folder)
 # In a process of its own, because a child's peak memory starts at its parent's.
 harness.command("-c", "from benchmarks import inputs; inputs.prepare()")
+# Importing these definitions needs the inputs.
+harness.command("-c", "from benchmarks import sources; sources.prepare()")
 for name in arguments.names or NAMES:
     print(f"\n## {name}", flush=True)
     try:

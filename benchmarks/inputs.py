@@ -25,9 +25,6 @@ def prepare() -> None:
     ):
         if not pathlib.Path(path).exists():
             shutil.copyfile(huggingface_hub.hf_hub_download(model, file), path)
-    from benchmarks import sources  # Its definitions need the files above.
-
-    sources.prepare()
 
 
 def repeated(times: int, files: int, name: str = "gcide") -> str:

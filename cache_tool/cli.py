@@ -44,6 +44,7 @@ def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: lis
     import tensorflow as tf
 
     from cache_tool import session
+    from cache_tool.building.failures import UserCodeError
     from tasks import TaskcacheError
 
     try:
@@ -53,9 +54,11 @@ def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: lis
             importlib.import_module(f"cache_tool.commands.{command}").run(values, setup)
     except TaskcacheError as error:
         return _fail(str(error))
+    except UserCodeError as error:
+        traceback.print_exception(error.__cause__)
+        return _fail(str(error))
     except Exception as error:
-        # Errors of the user's own code carry a note of where they arose.
-        if isinstance(error, tf.errors.OpError) and not hasattr(error, "__notes__") and command == "build":
+        if isinstance(error, tf.errors.OpError) and command == "build":
             return _fail(f"Cannot write the cache: {error.message}")
         traceback.print_exc()
         return 1

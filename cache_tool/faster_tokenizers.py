@@ -6,14 +6,15 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 
-import seqio
-
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
 from tasks.preprocessors import steps
 from tasks.vocabularies import tokenizers_library
 from tasks.vocabularies.hugging_face import HuggingFace
 
 
-def advise(tasks: Sequence[seqio.Task], arguments: Sequence[str]) -> None:
+def advise(tasks: Sequence[TaskDescription], arguments: Sequence[str]) -> None:
     """`tasks` are about to be built, by the tool with these arguments."""
     if any(map(_uses_the_library, tasks)) and not tokenizers_library.is_fast():
         print(
@@ -26,9 +27,9 @@ def advise(tasks: Sequence[seqio.Task], arguments: Sequence[str]) -> None:
         )
 
 
-def _uses_the_library(task: seqio.Task) -> bool:
+def _uses_the_library(task: TaskDescription) -> bool:
     vocabularies = (feature.vocabulary for feature in task.output_features.values())
-    tokenizes = any(map(steps.is_tokenizer, steps.around_cache(task)[0]))
+    tokenizes = any(map(steps.is_tokenizer, task.steps_before_cache))
     return tokenizes and any(isinstance(each, HuggingFace) for each in vocabularies)
 
 

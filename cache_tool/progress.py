@@ -1,13 +1,31 @@
 """The progress bar."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Callable, Iterator
 
 import tqdm
 
 
-def bar(label: str, size: int) -> tqdm.tqdm:
-    """A bar over `size` bytes, which shows only if the work lasts. A log file gets it less often."""
-    interval = 0.2 if sys.stderr.isatty() else 2
-    return tqdm.tqdm(
-        desc=label, total=size, unit="B", unit_scale=True, delay=1, mininterval=interval, leave=False, smoothing=0.1
-    )
+@contextlib.contextmanager
+def bar(label: str, total_bytes: int, done_bytes: int = 0) -> Iterator[Callable[[int], None]]:
+    """A function by which any thread adds bytes to a bar, which shows only if the work lasts."""
+    lock = threading.Lock()
+
+    def advance(size: int) -> None:
+        with lock:
+            shown.update(size)
+
+    with tqdm.tqdm(
+        desc=label,
+        total=total_bytes,
+        initial=done_bytes,
+        unit="B",
+        unit_scale=True,
+        delay=1,
+        mininterval=0.2 if sys.stderr.isatty() else 2,  # A log file gets it less often.
+        leave=False,
+        smoothing=0.1,
+    ) as shown:
+        yield advance

@@ -7,12 +7,13 @@ import gin
 from tasks import input_types, preprocessors, rates
 from tasks.batching.bucketize import max_token_bucketize
 from tasks.config import names
+from tasks.config.load import load
+from tasks.defining.mixture import Mixture, Phases
+from tasks.defining.per_file import TaskPerFile
+from tasks.defining.registry import register
+from tasks.defining.task import Task
 from tasks.errors import TaskcacheError
-from tasks.loader import Loader
-from tasks.loading import load
-from tasks.mixture import Mixture, Phases
-from tasks.per_file import TaskPerFile
-from tasks.registry import register
+from tasks.loading.loader import Loader
 from tasks.reporting.report import report
 from tasks.sources.json_lines import JsonLines
 from tasks.sources.parquet import Parquet
@@ -20,7 +21,6 @@ from tasks.sources.provider import Provider, provider
 from tasks.sources.table import Table
 from tasks.sources.text import Text
 from tasks.sources.tfds import Tfds
-from tasks.task import Task
 from tasks.vocabularies import vocabulary
 
 __all__ = [

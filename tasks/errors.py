@@ -5,15 +5,41 @@ from collections.abc import Iterable
 
 
 class TaskcacheError(ValueError):
-    """Says what is wrong, where, and what to do. The tool prints it without a traceback."""
+    """Says what is wrong, where, and what to do. The tool prints it without a traceback.
+
+    Attributes:
+        cause: what is wrong.
+        remedy: what to do, if that takes a line of its own, as a command does.
+        task, split: where it arose, unless the cause says so. A caller that knows may fill them in.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        remedy: str | None = None,
+        task: str | None = None,
+        split: str | None = None,
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+        self.task = task
+        self.split = split
+
+    def __str__(self) -> str:
+        split = f", split '{self.split}'" if self.split else ""
+        place = f"Task '{self.task}'{split}: " if self.task else ""
+        remedy = f"\n{self.remedy}" if self.remedy else ""
+        return place + self.cause + remedy
 
 
-class PassingError(TaskcacheError):
+class TransientError(TaskcacheError):
     """The same command may work next time, as after a failed read."""
 
 
 class NeedsBuildError(TaskcacheError):
-    """A run of the tool would mend it. The message's first line gives the cause."""
+    """A run of the tool would mend it. The remedy gives the command."""
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:

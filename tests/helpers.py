@@ -15,7 +15,7 @@ import seqio
 import tensorflow as tf
 
 import tasks
-from tasks import commands
+from tasks.staleness import tool_command
 
 ROOT = pathlib.Path(__file__).parent.parent
 BYTES = seqio.ByteVocabulary()
@@ -80,7 +80,7 @@ def plain(dataset):
 
 def rows(source, split="train"):
     """A file source's examples, without TensorFlow."""
-    pieces = source.pieces(source.files(split), 1 << 20)
+    pieces = source.pieces(source.find_files(split), 1 << 20)
     found = (row for piece in pieces for chunk in source.read(split, piece) for row in chunk.to_pylist())
     return [{name: v.decode() if isinstance(v, bytes) else v for name, v in row.items()} for row in found]
 
@@ -103,7 +103,7 @@ def forget_definitions(project="."):
     seqio.MixtureRegistry.reset()
     seqio.set_global_cache_dirs([])
     gin.clear_config()
-    commands.forget()
+    tool_command.forget()
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(os.path.abspath(project) + os.sep):
             del sys.modules[name]

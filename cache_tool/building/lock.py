@@ -18,7 +18,7 @@ import psutil
 import tensorflow as tf
 
 from tasks.cache import storage
-from tasks.errors import PassingError, TaskcacheError
+from tasks.errors import TaskcacheError, TransientError
 
 # A claim from another machine is dead when it has not been renewed for this long.
 LEASE_SECONDS = 120.0
@@ -60,7 +60,7 @@ class Lock:
             self._claim()
             others = [name for name in storage.names_in(self._folder) if name.startswith(self._start)]
             if os.path.basename(self._path) not in others:
-                raise PassingError(f"Cannot list {self._folder}: a file just written is not shown.")
+                raise TransientError(f"Cannot list {self._folder}: a file just written is not shown.")
             if not [name for name in others if name != os.path.basename(self._path) and self._is_live(name)]:
                 return
             storage.remove(self._path)

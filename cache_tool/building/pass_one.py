@@ -1,7 +1,6 @@
 """Pass one: preprocesses a unit, counts it, and writes its records as runs."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,19 +9,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import seqio
 
 from cache_tool import selection
 from cache_tool.building import runs, units
+from cache_tool.building.failures import locating_errors
 from cache_tool.building.jobs import Job, Part
-from tasks import chunks, randomness
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
 from tasks.cache import encoding, features, stats
-from tasks.chunks import Chunk
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
+from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
 from tasks.preprocessors.tokens import PRETOKENIZED
-from tasks.splits import is_training
 
 # Large, because each call into Arrow or NumPy may have to wait for the GIL on its way back.
 _CHUNK_BYTES = 2 << 20
@@ -59,20 +61,6 @@ class Findings:
         return cls(stats.Tally.from_json(value["tally"]), value["features"], collections.Counter(value["skipped"]))
 
 
-@contextlib.contextmanager
-def blamed(task: str, split: str, file: str | None = None) -> Iterator[None]:
-    """Makes any error say where it arose. An error of the user's code keeps its traceback."""
-    try:
-        yield
-    except TaskcacheError as error:
-        if not str(error).startswith("Task '"):
-            error.args = (f"Task '{task}', split '{split}': {error}",)
-        raise
-    except Exception as error:
-        error.add_note(f"This happened in task '{task}', split '{split}'" + (f", file {file}." if file else "."))
-        raise
-
-
 @dataclasses.dataclass(frozen=True)
 class UnitJob(Job):
     """The result is `{"runs": [...], "findings": ...}`."""
@@ -97,7 +85,7 @@ class UnitJob(Job):
         reader = units.read(task, self.split, self.unit, self.seed, skipped)
         for number in itertools.count():
             group, held = [], 0
-            with blamed(self.task, self.split, self.unit.name if is_one_file else None):
+            with locating_errors(self.task, self.split, self.unit.name if is_one_file else None):
                 for file, chunk in reader:
                     group.append((file, chunk))
                     held += chunk.nbytes
@@ -110,25 +98,25 @@ class UnitJob(Job):
 
     def combine(self, results: list[tuple[runs.Run | None, Findings]]) -> Any:
         total = Findings()
-        with blamed(self.task, self.split):
+        with locating_errors(self.task, self.split):
             for _, findings in results:
                 total.add(findings)
         return {"runs": [dataclasses.astuple(run) for run, _ in results if run], "findings": total.to_json()}
 
     def _write_run(
-        self, task: seqio.Task, steps: Steps, number: int, group: list[tuple[str, Chunk]]
+        self, task: TaskDescription, steps: Steps, number: int, group: list[tuple[str, Chunk]]
     ) -> tuple[runs.Run | None, Findings]:
         try:
-            with blamed(self.task, self.split, group[0][0]):
+            with locating_errors(self.task, self.split, group[0][0]):
                 records, findings = self._records(task, steps, number, [chunk for _, chunk in group])
         except Exception:
             # Small files go through the steps together. Alone, the one at fault shows itself.
             for file, chunk in group if group[0][0] != group[-1][0] else ():
                 try:
-                    with blamed(self.task, self.split, file):
+                    with locating_errors(self.task, self.split, file):
                         self._records(task, steps, number, [chunk])
                 except Exception as error:
-                    raise error from None
+                    raise error from error.__cause__
             raise
         group.clear()
         if not records:
@@ -144,7 +132,7 @@ class UnitJob(Job):
         return runs.write(f"{self.path}.{number}.run", keys, column), findings
 
     def _records(
-        self, task: seqio.Task, steps: Steps, number: int, parts: list[Chunk]
+        self, task: TaskDescription, steps: Steps, number: int, parts: list[Chunk]
     ) -> tuple[list[pa.Array], Findings]:
         records, findings = [], Findings()
         # A foreign step is traced for each chunk, so it gets large ones.
@@ -162,12 +150,14 @@ class UnitJob(Job):
         return records, findings
 
 
-def tokenizes_last(task: seqio.Task) -> bool:
+def tokenizes_last(task: TaskDescription) -> bool:
     """Whether the cache holds just what the tokenizer was given, so that source characters mean something."""
-    return any(map(step_kinds.is_tokenizer, step_kinds.around_cache(task)[0][-1:]))
+    return any(map(step_kinds.is_tokenizer, task.steps_before_cache[-1:]))
 
 
-def finish_steps(task: seqio.Task, steps: Steps, chunk: Chunk, seed: int, count: bool) -> tuple[Chunk, dict[str, int]]:
+def finish_steps(
+    task: TaskDescription, steps: Steps, chunk: Chunk, seed: int, count: bool
+) -> tuple[Chunk, dict[str, int]]:
     """The chunk as it is cached, and its source characters if they are to be counted."""
     if not tokenizes_last(task):
         return steps.on_chunk(chunk, seed), {}

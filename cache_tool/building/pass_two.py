@@ -11,8 +11,8 @@ from zlib_ng import zlib_ng
 from cache_tool.building import runs
 from cache_tool.building.jobs import Job, Part
 from cache_tool.building.runs import Run
-from tasks import chunks
 from tasks.cache import storage
+from tasks.core import chunks
 
 # A lane is a list of runs whose keys ascend from one to the next. A job reads from at most this many lanes.
 FAN_IN = 128

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
 from tasks.cache import storage
+from tasks.core import chunks
 from tasks.errors import TaskcacheError
 
 KEY_SPACE = 1 << 63

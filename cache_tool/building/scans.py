@@ -6,23 +6,26 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import seqio
 import tensorflow as tf
 
 from cache_tool import progress
 from cache_tool.building import pass_one, units
-from tasks import chunks
+from cache_tool.building.failures import locating_errors
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
 from tasks.cache import layout, stats
 from tasks.cache.decoding import Messages
 from tasks.cache.folder import Cache
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors.tokens import PRETOKENIZED
 
 T = TypeVar("T")
 
 
-def character_counts(task: seqio.Task, cache: Cache, split: str, workers: int) -> dict[str, int]:
+def character_counts(task: TaskDescription, cache: Cache, split: str, workers: int) -> dict[str, int]:
     """The counts that `--enable_char_counts` would have written. Nothing is tokenized again."""
     features, wants_source = task.output_features, pass_one.tokenizes_last(task)
 
@@ -36,7 +39,7 @@ def character_counts(task: seqio.Task, cache: Cache, split: str, workers: int) -
     return counts
 
 
-def verify(task: seqio.Task, cache: Cache, split: str, workers: int) -> None:
+def verify(task: TaskDescription, cache: Cache, split: str, workers: int) -> None:
     """Raises unless every record is as it was written, and the stats are true of the records."""
     recorded = cache.stats(split)
 
@@ -63,7 +66,7 @@ def _scan(cache: Cache, split: str, count: Callable[[Chunk], stats.Tally], worke
     return _sum(_on_threads(read, readers, workers, f"{cache.task}: {doing}", sum(cache.shards(split).values())))
 
 
-def _source_counts(task: seqio.Task, cache: Cache, split: str, workers: int) -> dict[str, int]:
+def _source_counts(task: TaskDescription, cache: Cache, split: str, workers: int) -> dict[str, int]:
     """For a cache without the text: reads the source again, as far as the tokenizer. Empty if it cannot."""
     steps = units.chunk_steps(task)[:-1]
     seed = cache.manifest.seed if cache.manifest else 0
@@ -78,7 +81,7 @@ def _source_counts(task: seqio.Task, cache: Cache, split: str, workers: int) -> 
         cut = units.cut(task, split)
     except (TaskcacheError, tf.errors.OpError):
         return {}
-    with pass_one.blamed(task.name, split):
+    with locating_errors(task.name, split):
         counts = _sum(_on_threads(count, cut, workers, f"{task.name}: reading", sum(unit.size for unit in cut))).sums
     # Nothing else can tell whether seqio's tool saw the same source.
     return dict(counts) if counts.pop("examples", 0) == cache.stats(split)["examples"] else {}
@@ -89,9 +92,9 @@ def _on_threads(
 ) -> Iterator[stats.Tally]:
     pool = concurrent.futures.ThreadPoolExecutor(workers)
     try:
-        with progress.bar(label, size) as bar:
+        with progress.bar(label, size) as advance:
             for tally in pool.map(function, items):
-                bar.update(size // len(items))
+                advance(size // len(items))
                 yield tally
     finally:
         pool.shutdown(cancel_futures=True)

@@ -12,13 +12,18 @@ import tensorflow as tf
 from zlib_ng import zlib_ng
 
 from cache_tool.building import pass_one, pass_two, runs
+from cache_tool.building.failures import locating_errors
 from cache_tool.building.jobs import Job
 from cache_tool.building.pass_one import Findings
 from cache_tool.building.runs import Run
 from cache_tool.building.units import Unit
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
 from tasks.cache import layout, storage
+from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError
-from tasks.splits import is_training
+from tasks.sources.base import FileSource
 
 # With fewer examples to a shard, shards are cut by count, so that none is empty by chance.
 _FEW_EXAMPLES = 256
@@ -49,7 +54,7 @@ class SplitBuild:
     """
 
     def __init__(
-        self, task: seqio.Task, split: str, units: list[Unit], options: Options, work: str, output: str
+        self, task: TaskDescription, split: str, units: list[Unit], options: Options, work: str, output: str
     ) -> None:
         self._task, self._split, self._units, self._options = task, split, units, options
         self._work, self._output = work, output
@@ -89,7 +94,7 @@ class SplitBuild:
 
     def _preprocess(self) -> Generator[Stage, None, None]:
         task, split, options, folder = self._task.name, self._split, self._options, self._folder(0)
-        in_python = getattr(self._task.source, "runs_python", False)
+        in_python = isinstance(self._task.source, FileSource) and self._task.source.runs_python
         jobs = [
             pass_one.UnitJob(
                 f"{folder}/{n}", unit.size, task, split, n, unit, options.seed, options.count_characters, in_python
@@ -99,7 +104,7 @@ class SplitBuild:
         yield Stage("preprocessing", list(jobs))
         findings = Findings()
         found: list[Run] = []
-        with pass_one.blamed(task, split):
+        with locating_errors(task, split):
             for job in jobs:
                 result = job.result()
                 findings.add(Findings.from_json(result["findings"]))
@@ -119,8 +124,9 @@ class SplitBuild:
         )
 
     def _why_empty(self) -> str:
-        holdout = getattr(self._task.source, "arguments", {}).get("holdout") or {}
-        if self._split in holdout:
+        source = self._task.source
+        holdout = source.holdout if isinstance(source, FileSource) else None
+        if holdout and self._split in holdout:
             return f"the holdout of {holdout[self._split]} drew none of this task's few (raise it, or exclude the task)"
         return "the source is empty"
 
@@ -157,7 +163,7 @@ class SplitBuild:
         ]
         blocks = np.concatenate(by_shard)
         if (written := int(blocks["examples"].sum())) != examples:
-            raise TaskcacheError(f"Task '{self._task.name}': {examples:,} examples were read and {written:,} written.")
+            raise TaskcacheError(f"{examples:,} examples were read and {written:,} written.", task=self._task.name)
         lengths = {name: np.array(sorted(counts.items()), "<i8") for name, counts in findings.tally.lengths.items()}
         index = layout.Index(blocks, lengths).to_bytes()
         storage.write(os.path.join(self._output, layout.index_name(split)), index)

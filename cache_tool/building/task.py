@@ -5,17 +5,20 @@ import json
 import os
 from collections.abc import Generator, Iterable, Iterator
 
-import seqio
-
-from cache_tool.building import pass_one, units
+from cache_tool.building import units
+from cache_tool.building.failures import locating_errors
 from cache_tool.building.split import Options, SplitBuild, Stage
 from cache_tool.building.workspace import Workspace
-from tasks.cache import fingerprint, layout, storage
-from tasks.cache.file_hashes import FileHashes
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.cache import layout, storage
+from tasks.defining import default_features
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps
 from tasks.reading.pipeline import Request, check_special_tokens
-from tasks.task import Task
+from tasks.staleness import fingerprint
+from tasks.staleness.file_hashes import FileHashes
 
 # Changes whenever units or temporary files do, so that no release resumes another's work.
 _WORK_VERSION = 2
@@ -24,13 +27,13 @@ _WORK_VERSION = 2
 class TaskBuild:
     """Made before anything is built, so that a bad glob in the last task does not wait for the first."""
 
-    def __init__(self, task: seqio.Task, options: Options, hashes: FileHashes) -> None:
+    def __init__(self, task: TaskDescription, options: Options, hashes: FileHashes) -> None:
         self.task, self._options, self._hashes = task, options, hashes
         splits = sorted(map(str, task.splits))
         layout.check_names(task.name, splits)
         self._units = {}
         for split in splits:
-            with pass_one.blamed(task.name, split):
+            with locating_errors(task.name, split):
                 self._units[split] = units.cut(task, split)
         check_definition(task)
         self._fingerprint = fingerprint.take(task, hashes)
@@ -54,9 +57,9 @@ class TaskBuild:
 
         features = sorted({name for build in builds.values() for name in build.findings.features or ()})
         if change := fingerprint.changed_files(self.task, recorded, self._hashes):
-            raise TaskcacheError(f"Task '{self.task.name}': {change} during the build. Run the command again.")
+            raise TaskcacheError(f"{change} during the build. Run the command again.", task=self.task.name)
         splits = {split: build.manifest for split, build in builds.items()}
-        settled = fingerprint.settle(recorded, self.task, features, self._hashes)
+        settled = fingerprint.without_outputs(recorded, self.task, features, self._hashes)
         manifest = layout.Manifest(self.task.name, self._options.seed, features, settled, splits)
         storage.write_json(os.path.join(workspace.output, layout.MANIFEST), manifest.to_json())
         storage.write_json(os.path.join(workspace.output, layout.HASHES), self._hashes.used)
@@ -65,13 +68,12 @@ class TaskBuild:
             self.skipped |= build.findings.skipped
 
 
-def check_definition(task: seqio.Task) -> None:
+def check_definition(task: TaskDescription) -> None:
     """Raises for a choice that the user must make before the task is cached."""
-    if isinstance(task, Task):
-        task.check_features_are_clear()
-    if any(map(steps.is_tokenizer, steps.around_cache(task)[0])):
+    default_features.check_strings_were_chosen(task)
+    if any(map(steps.is_tokenizer, task.steps_before_cache)):
         for split in map(str, task.splits):
-            with pass_one.blamed(task.name, split):
+            with locating_errors(task.name, split):
                 check_special_tokens(task, Request(split=split))
 
 

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 import seqio
 import tensorflow as tf
 
-from tasks import seqio_private, tf_data
-from tasks.chunks import Chunk
+from tasks.bridge import seqio_private, tf_data
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
@@ -32,10 +35,10 @@ class Unit:
     shard: seqio.ShardInfo | None = None
 
 
-def _sequential_steps(task: seqio.Task) -> int | None:
+def _sequential_steps(task: TaskDescription) -> int | None:
     """How many steps must see a whole shard through tf.data; None if the data can be cut anywhere."""
-    before, _ = step_kinds.around_cache(task)
-    if seqio_private.overrides_precache(task):
+    before = list(task.steps_before_cache)
+    if task.has_own_steps_before_cache:
         return len(before)
     # A seeded map gets seqio's seeds, which follow an example's place in its shard.
     can_cut = all(step_kinds.is_per_example(step) and not step_kinds.is_seeded_map(step) for step in before)
@@ -44,17 +47,17 @@ def _sequential_steps(task: seqio.Task) -> int | None:
     return max((index + 1 for index, step in enumerate(before) if step_kinds.is_opaque(step)), default=0)
 
 
-def chunk_steps(task: seqio.Task) -> Steps:
+def chunk_steps(task: TaskDescription) -> Steps:
     """The steps before the cache that `read` leaves to be applied to chunks."""
-    return Steps(step_kinds.around_cache(task)[0], task.output_features)[_sequential_steps(task) :]
+    return Steps(task.steps_before_cache, task.output_features)[_sequential_steps(task) :]
 
 
-def cut(task: seqio.Task, split: str) -> list[Unit]:
+def cut(task: TaskDescription, split: str) -> list[Unit]:
     """A split's units, in the source's order."""
     source = task.source
     if not isinstance(source, FileSource):
         return _foreign_units(source, split)
-    found = source.files(split)
+    found = source.find_files(split)
     if _sequential_steps(task) is not None:
         return [
             Unit(file.path, file.size, tuple(source.pieces([file], 1 << 20)), seqio.ShardInfo(index, len(found)))
@@ -85,7 +88,7 @@ def _foreign_units(source: seqio.DataSource, split: str) -> list[Unit]:
 
 
 def read(
-    task: seqio.Task, split: str, unit: Unit, seed: int, skipped: collections.Counter[str]
+    task: TaskDescription, split: str, unit: Unit, seed: int, skipped: collections.Counter[str]
 ) -> Iterator[tuple[str, Chunk]]:
     """A unit's chunks, each with the name of its file, ready for `chunk_steps`."""
     if unit.shard is None:
@@ -109,11 +112,11 @@ def read(
     else:
         source_seed = shard_seed if seqio_private.takes_seed(task.source) else None
         dataset = task.source.get_dataset(split=split, shard_info=unit.shard, shuffle=False, seed=source_seed)
-    if seqio_private.overrides_precache(task):
+    if task.has_own_steps_before_cache:
         with step_kinds.SEED_LOCK:
-            dataset = task.preprocess_precache(dataset, seed=shard_seed)
+            dataset = task.original.preprocess_precache(dataset, seed=shard_seed)
     else:
-        before = Steps(step_kinds.around_cache(task)[0], task.output_features)
+        before = Steps(task.steps_before_cache, task.output_features)
         dataset = before[: _sequential_steps(task)].on_dataset(dataset, shard_seed)
     try:
         for chunk in tf_data.to_chunks(dataset):

@@ -17,7 +17,7 @@ import tensorflow as tf
 from cache_tool.building.lock import Lock
 from tasks.cache import layout, storage
 from tasks.cache.folder import Cache
-from tasks.errors import PassingError, TaskcacheError
+from tasks.errors import TaskcacheError, TransientError
 
 
 class Workspace:
@@ -45,7 +45,7 @@ class Workspace:
             self._swap(record)
         except TaskcacheError as error:
             is_staged = not set(record["new"]).isdisjoint(storage.names_in(self.output))
-            if is_staged or isinstance(error, PassingError):
+            if is_staged or isinstance(error, TransientError):
                 raise
             self.clear()  # Some of the new files are lost, so only a build can mend it.
             return False

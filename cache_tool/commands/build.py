@@ -5,30 +5,34 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 
-import seqio
 import tensorflow as tf
 from absl import flags
 
 from cache_tool import faster_tokenizers, selection, session, summary
 from cache_tool.building import scans, upgrades
+from cache_tool.building.failures import UserCodeError
 from cache_tool.building.split import Options
 from cache_tool.building.task import TaskBuild, side_by_side
 from cache_tool.building.workspace import Workspace
 from cache_tool.engines.beam import BeamEngine
 from cache_tool.engines.local import LocalEngine
 from cache_tool.setup import Setup
-from tasks import cores
-from tasks.cache import fingerprint, layout, lookup, stats, storage
-from tasks.cache.file_hashes import FileHashes
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.cache import layout, lookup, stats, storage
 from tasks.cache.folder import Cache
-from tasks.errors import PassingError, TaskcacheError
+from tasks.core import cores
+from tasks.errors import TaskcacheError, TransientError
+from tasks.staleness import checks, fingerprint
+from tasks.staleness.file_hashes import FileHashes
 
 
 @dataclasses.dataclass
 class _Decision:
     """What to do about one task."""
 
-    task: seqio.Task
+    task: TaskDescription
     hashes: FileHashes
     cache: Cache  # The one to keep, or to write.
     status: str
@@ -69,13 +73,13 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
     summary.show([(d.task, Cache(d.cache.root, d.task.name), d.status) for d in decisions], chosen.mixtures)
 
 
-def _cacheable(chosen: selection.Selection) -> list[seqio.Task]:
+def _cacheable(chosen: selection.Selection) -> list[TaskDescription]:
     for entry, tasks in chosen.by_entry.items():
         refused = [task.name for task in tasks if not task.supports_caching]
         if entry in refused or (refused and len(refused) == len(tasks)):
             raise TaskcacheError(
-                f"Task '{entry if entry in refused else refused[0]}' cannot be cached:"
-                " its preprocessors have no seqio.CacheDatasetPlaceholder()."
+                "It cannot be cached: its preprocessors have no seqio.CacheDatasetPlaceholder().",
+                task=entry if entry in refused else refused[0],
             )
     for task in chosen.tasks:
         if not task.supports_caching:
@@ -83,15 +87,15 @@ def _cacheable(chosen: selection.Selection) -> list[seqio.Task]:
     return [task for task in chosen.tasks if task.supports_caching]
 
 
-def _decide(task: seqio.Task, root: str, values: flags.FlagValues, hashes: FileHashes | None = None) -> _Decision:
+def _decide(task: TaskDescription, root: str, values: flags.FlagValues, hashes: FileHashes | None = None) -> _Decision:
     own = Cache(root, task.name)
-    hashes = hashes or FileHashes({} if values.overwrite else lookup.remembered_hashes(own))
+    hashes = hashes or FileHashes({} if values.overwrite else checks.remembered_hashes(own))
     reason, commit_time = "", _commit_time(own)
     for cache in lookup.complete_caches(task.name, [root] if values.ignore_other_caches else lookup.folders()):
         if cache.root == root and values.overwrite:
             reason = "--overwrite"
             break
-        own_hashes = hashes if cache.root == root else FileHashes(lookup.remembered_hashes(cache))
+        own_hashes = hashes if cache.root == root else FileHashes(checks.remembered_hashes(cache))
         if problem := _problem(task, cache, own_hashes, values.base_seed):
             reason = reason or problem
         elif cache.root == root:
@@ -120,7 +124,7 @@ def _seed(flag: int) -> int:
     return 0 if flag == -1 else flag  # seqio's tool takes -1 for no seed.
 
 
-def _problem(task: seqio.Task, cache: Cache, hashes: FileHashes, seed: int | None) -> str | None:
+def _problem(task: TaskDescription, cache: Cache, hashes: FileHashes, seed: int | None) -> str | None:
     """Why a cache must be rebuilt. One that seqio wrote is left alone."""
     try:
         if cache.manifest is None:
@@ -129,10 +133,10 @@ def _problem(task: seqio.Task, cache: Cache, hashes: FileHashes, seed: int | Non
     except layout.NewerFormatError:
         raise
     except TaskcacheError as error:
-        return str(error).partition(" If it was not rebuilt")[0].removesuffix(".")
+        return error.cause.removesuffix(".")
     if seed is not None and _seed(seed) != cache.manifest.seed:
         return f"the seed was {cache.manifest.seed}, and is now {_seed(seed)}"
-    return lookup.first_change(task, cache, hashes) or upgrades.reason_to_rebuild(task, cache)
+    return checks.first_change(task, cache, hashes) or upgrades.reason_to_rebuild(task, cache)
 
 
 def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngine, values: flags.FlagValues) -> None:
@@ -175,10 +179,9 @@ def _cleared_on_lasting_error(workspace: Workspace) -> Iterator[None]:
     """Finished work is kept, unless the input or the code must change, which would make it wrong."""
     try:
         yield
-    except Exception as error:
+    except (TaskcacheError, UserCodeError) as error:
         # After a failure of the user's code, the mending may be one that no fingerprint shows.
-        is_of_input = isinstance(error, TaskcacheError) or hasattr(error, "__notes__")
-        if is_of_input and not isinstance(error, PassingError):
+        if not isinstance(error, TransientError):
             with contextlib.suppress(TaskcacheError, tf.errors.OpError):
                 workspace.lock.check()
                 if not workspace.recover():
@@ -195,16 +198,16 @@ def _refresh(decision: _Decision, root: str, values: flags.FlagValues) -> None:
         uncounted = [split for split in lacking if stats.countable_features(task.output_features, cache.info(split))]
     if uncounted and cache.root != root:
         raise TaskcacheError(
-            f"'{task.name}' is cached without character counts in {cache.root}, and the tool writes only to {root}.\n"
-            f"Add them there:  {lookup.command([task], cache, '--enable_char_counts')}"
+            f"'{task.name}' is cached without character counts in {cache.root}, and the tool writes only to {root}.",
+            remedy=f"Add them there:  {checks.command([task], cache, '--enable_char_counts')}",
         )
-    has_new_times = cache.root == root and not decision.hashes.used.items() <= lookup.remembered_hashes(cache).items()
+    has_new_times = cache.root == root and not decision.hashes.used.items() <= checks.remembered_hashes(cache).items()
     is_newly_checked = cache.root == root and upgrades.is_newly_checked(task, cache)
     if not (uncounted or has_new_times or is_newly_checked):
         return
     workspace = Workspace(root, task.name)
     # A cache in a folder that cannot be written is good all the same.
-    with contextlib.suppress(*(() if uncounted else (tf.errors.OpError, PassingError))), workspace.lock.held():
+    with contextlib.suppress(*(() if uncounted else (tf.errors.OpError, TransientError))), workspace.lock.held():
         workspace.recover()
         cache = Cache(root, task.name)
         for split in uncounted:

@@ -5,10 +5,14 @@ from absl import flags
 
 from cache_tool import selection, summary
 from cache_tool.setup import Setup
+from tasks.bridge.descriptions import (
+    TaskDescription,
+    members_of,
+)
 from tasks.cache import lookup
 from tasks.cache.folder import Cache
 from tasks.errors import TaskcacheError
-from tasks.mixing import tree
+from tasks.staleness import checks
 
 
 def run(values: flags.FlagValues, setup: Setup) -> None:
@@ -16,12 +20,12 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
     chosen = selection.select(values.tasks, values.excluded_tasks)
     summary.show([(task, *_status(task)) for task in chosen.tasks], [])
     for mixture in chosen.mixtures:
-        members = ", ".join(f"{member.name} ({_spelled(rate)})" for member, rate in tree.members_of(mixture))
+        members = ", ".join(f"{member.name} ({_spelled(rate)})" for member, rate in members_of(mixture.original))
         print(f"\nMixture '{mixture.name}': {members}")
     print(f"\nCache folders: {', '.join(lookup.folders())}")
 
 
-def _status(task: seqio.Task) -> tuple[Cache | None, str]:
+def _status(task: TaskDescription) -> tuple[Cache | None, str]:
     if not task.supports_caching:
         return None, "cannot be cached"
     status = None
@@ -30,7 +34,7 @@ def _status(task: seqio.Task) -> tuple[Cache | None, str]:
             for split in cache.splits:
                 cache.shards(split)
                 cache.stats(split)
-            change = lookup.first_change(task, cache)
+            change = checks.first_change(task, cache)
         except TaskcacheError as error:
             status = status or f"unusable: {error}"
             continue

@@ -8,7 +8,7 @@ import seqio
 from absl import flags
 
 from cache_tool import lengths, selection, summary
-from cache_tool.building.pass_one import blamed
+from cache_tool.building.failures import locating_errors
 from cache_tool.setup import Setup
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Pipeline, Request
@@ -25,7 +25,7 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
     sequence_length = lengths.parse([_DEFAULT_LENGTH, *values.sequence_length], features)
     for task in tasks:
         split = values.split or ("train" if "train" in task.splits else next(iter(task.splits)))
-        with blamed(task.name, split):
+        with locating_errors(task.name, split):
             pipeline = Pipeline(task, Request(sequence_length, split, shuffle=False, is_preview=True))
             examples = list(pipeline.dataset(seed=0 if pipeline.windows else None).take(values.examples))
         if not examples:
@@ -40,7 +40,7 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
 
 
 def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
-    vocabulary = getattr(feature, "vocabulary", None)
+    vocabulary = feature.vocabulary if feature else None
     value = value.to_list() if hasattr(value, "to_list") else value.numpy() if hasattr(value, "numpy") else value
     is_ids = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "i"
     if not is_ids or vocabulary is None or isinstance(vocabulary, seqio.PassThroughVocabulary):

@@ -5,10 +5,10 @@ from absl import flags
 from cache_tool import selection
 from cache_tool.building import scans, upgrades
 from cache_tool.setup import Setup
-from tasks import cores
-from tasks.cache import lookup
-from tasks.cache.file_hashes import FileHashes
+from tasks.core import cores
 from tasks.errors import TaskcacheError
+from tasks.staleness import checks
+from tasks.staleness.file_hashes import FileHashes
 
 
 def run(values: flags.FlagValues, setup: Setup) -> None:
@@ -19,12 +19,14 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
         if not task.supports_caching:
             continue
         try:
-            cache = lookup.require(task)
+            cache = checks.require(task)
             # Remembering no hash, this reads every source file.
-            change = lookup.first_change(task, cache, FileHashes({}))
+            change = checks.first_change(task, cache, FileHashes({}))
             if change := change or upgrades.reason_to_rebuild(task, cache):
-                command = lookup.command([task], cache, "--overwrite")
-                raise TaskcacheError(f"The cache of '{task.name}' is stale: {change}.\nRebuild it:  {command}")
+                command = checks.command([task], cache, "--overwrite")
+                raise TaskcacheError(
+                    f"The cache of '{task.name}' is stale: {change}.", remedy=f"Rebuild it:  {command}"
+                )
             for split in cache.splits:
                 scans.verify(task, cache, split, workers)
         except TaskcacheError as error:

@@ -1,24 +1,27 @@
-"""Runs jobs on this machine: on threads, since tokenizers and Arrow release the GIL, or in processes."""
+"""Runs jobs on this machine: on threads, as tokenizers and Arrow release the GIL, or in processes."""
 
-import collections
 import concurrent.futures
-import dataclasses
+import contextlib
 import multiprocessing
 import pickle
+import queue
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 from cache_tool import progress
-from cache_tool.building.jobs import Job, Part
+from cache_tool.building.jobs import Job
 from cache_tool.engines import worker
 from cache_tool.setup import Setup
-from tasks import cores
-from tasks.errors import PassingError
+from tasks.core import cores
+from tasks.errors import TransientError
 from tasks.vocabularies.threads import only_the_callers
 
 # Unless --workers asks for them, processes start only when the work has lasted this long.
 _PATIENCE_SECONDS = 1.0
+
+RunJob = Callable[[Job], None]
 
 
 class LocalEngine:
@@ -27,187 +30,129 @@ class LocalEngine:
     builds_tasks_together = False
 
     def __init__(self, workers: int | None, setup: Setup, definitions: dict[str, Any]) -> None:
-        self._asked, self._setup, self._definitions = workers, setup, definitions
-        self._processes: list[_Process] = []
+        self._asked_workers = workers
+        self._setup = setup
+        self._definitions = definitions
+        self._stopping = threading.Event()
+        # Processes start when they are first given work, and serve all tasks.
+        self._process_count = (workers or cores.default_workers(cores.PROCESS_BYTES)) - 1
+        context = multiprocessing.get_context("spawn")
+        lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._processes = ProcessPoolExecutor(max(1, self._process_count), context, worker.end_with, (lifeline,))
 
     def run(self, label: str, jobs: list[Job], done_bytes: int) -> None:
-        """Returns when all jobs are done. After an error or Ctrl-C, it first lets running parts end."""
-        in_processes = any(job.needs_process for job in jobs) and len(jobs) > 1
-        workers = self._asked or cores.default_workers(cores.PROCESS_BYTES if in_processes else cores.THREAD_BYTES)
-        with (
-            progress.bar(label, done_bytes + sum(job.size for job in jobs)) as bar,
-            only_the_callers(),
-        ):
-            bar.n = bar.last_print_n = bar.initial = done_bytes
-            queue = _Queue(jobs, bar.update)
-            loops: list[Callable[[], None]] = [queue.work] * workers
-            if in_processes:
-                self._processes += (_Process() for _ in range(min(workers, len(jobs)) - 1 - len(self._processes)))
-                loops = [queue.work, *(self._forwarder(queue, process) for process in self._processes)]
-            threads = [threading.Thread(target=queue.guard, args=(loop,), daemon=True) for loop in loops]
-            try:
-                for thread in threads:
-                    thread.start()
-                for thread in threads:
-                    thread.join()
-            except KeyboardInterrupt as interrupt:
-                queue.fail(interrupt)
-                self.close()
-                queue.wait_for_threads(len(threads))
-                raise
-        if queue.error:
-            raise queue.error
+        """Returns when all jobs are done. After an error or Ctrl-C, it lets running parts end."""
+        total_bytes = done_bytes + sum(job.size for job in jobs)
+        with progress.bar(label, total_bytes, done_bytes) as advance, only_the_callers():
+            if len(jobs) > 1 and any(job.needs_process for job in jobs):
+                workers = min(self._process_count + 1, len(jobs))
+                runner = self._in_processes(workers, advance)
+            else:
+                workers = self._asked_workers or cores.default_workers(cores.THREAD_BYTES)
+                runner = self._on_threads(workers, advance)
+            with runner as run_job, ThreadPoolExecutor(workers) as pool:
+                self._run_all(pool, run_job, jobs)
 
     def close(self) -> None:
-        """Ends the worker processes."""
-        for process in self._processes:
-            process.kill()
-        self._processes = []
+        """Ends the worker processes, also in the middle of a job."""
+        self._stopping.set()
+        self._lifeline.close()
+        self._processes.shutdown(cancel_futures=True)
 
-    def _forwarder(self, queue: "_Queue", process: "_Process") -> Callable[[], None]:
-        first = queue.next_job() if self._asked else None
-
-        def forward() -> None:
-            if not first and not process.is_started and queue.emptied.wait(_PATIENCE_SECONDS):
-                return
-            # Start-up takes seconds, in which the tool's own thread may finish everything.
-            if not first and not process.call(queue.emptied.is_set, self._setup.apply):
-                return
-            job = first or queue.next_job()
-            while job:
-                arguments = pickle.dumps(job), self._setup, self._definitions
-                process.call(lambda: queue.error is not None, worker.run, *arguments)
-                queue.advance(job.size)
-                job = queue.next_job()
-
-        return forward
-
-
-class _Process:
-    """One worker process, started on first use."""
-
-    def __init__(self) -> None:
-        self._pool: concurrent.futures.ProcessPoolExecutor | None = None
-
-    @property
-    def is_started(self) -> bool:
-        return self._pool is not None
-
-    def call(self, give_up: Callable[[], bool], function: Callable[..., None], *arguments: Any) -> bool:
-        """Runs a function in the process. False if it gave up waiting."""
-        if self._pool is None:
-            context = multiprocessing.get_context("spawn")
-            self._pool = concurrent.futures.ProcessPoolExecutor(1, context, worker.follow_parent)
-        future = self._pool.submit(function, *arguments)
-        while not concurrent.futures.wait([future], timeout=0.05).done:
-            if give_up():
-                return False
-        try:
-            future.result()
-        except concurrent.futures.BrokenExecutor:
-            raise PassingError("A worker process died, perhaps for lack of memory. Try fewer --workers.") from None
-        return True
-
-    def kill(self) -> None:
-        if self._pool:
-            # Python 3.14 has `kill_workers` for this.
-            for process in list((self._pool._processes or {}).values()):
-                process.kill()
-            self._pool.shutdown(cancel_futures=True)
-
-
-@dataclasses.dataclass
-class _Running:
-    """A job that threads take parts of."""
-
-    job: Job
-    parts: Iterator[Part]
-    reading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    results: list[Any] = dataclasses.field(default_factory=list)
-    busy: int = 1  # Parts under way, and 1 until all have been read.
-    is_read: bool = False
-    reported: int = 0
-
-
-class _Queue:
-    """Each thread takes a job of its own while there are any, and then helps with those of others."""
-
-    def __init__(self, jobs: list[Job], report: Callable[[int], Any]) -> None:
-        self._waiting = collections.deque(jobs)
-        self._running: list[_Running] = []
-        self._lock = threading.Lock()
-        self._report = report
-        self._ended = threading.Semaphore(0)
-        self.emptied = threading.Event()
-        self.error: BaseException | None = None
-
-    def next_job(self) -> Job | None:
-        with self._lock:
-            return self._pop()
-
-    def advance(self, size: int) -> None:
-        with self._lock:
-            self._report(size)
-
-    def fail(self, error: BaseException) -> None:
-        self.error = self.error or error
-        self.emptied.set()
-
-    def guard(self, loop: Callable[[], None]) -> None:
-        try:
-            loop()
-        except BaseException as error:
-            self.fail(error)
-        finally:
-            self._ended.release()
-
-    def wait_for_threads(self, count: int) -> None:
-        """`Thread.join` returns at once after it has been interrupted."""
-        for _ in range(count):
-            self._ended.acquire(timeout=10)
-
-    def work(self) -> None:
-        while running := self._choose():
-            while not self.error and self._do_part(running):
-                pass
-
-    def _pop(self) -> Job | None:
-        job = self._waiting.popleft() if self._waiting and not self.error else None
-        if not self._waiting:
-            self.emptied.set()
-        return job
-
-    def _choose(self) -> _Running | None:
-        with self._lock:
-            self._running = [running for running in self._running if not running.is_read]
-            if job := self._pop():
-                self._running.append(_Running(job, job.parts()))
-                return self._running[-1]
-            return None if self.error else max(self._running, key=lambda r: r.job.size - r.reported, default=None)
-
-    def _do_part(self, running: _Running) -> bool:
-        with running.reading:
-            if running.is_read:
-                return False
+    def _run_all(self, pool: ThreadPoolExecutor, run_job: RunJob, jobs: list[Job]) -> None:
+        def run_or_stop_all(job: Job) -> None:
             try:
-                part = next(running.parts, None)
+                if not self._stopping.is_set():
+                    run_job(job)
             except BaseException:
-                # Asked again, the reader would seem to have ended well.
-                running.is_read = True
+                self._stopping.set()
                 raise
-            running.is_read, index = part is None, len(running.results)
-            if part is not None:
-                running.results.append(None)
-                with self._lock:
-                    running.busy += 1
-        if part is not None:
-            running.results[index] = part[0]()
-        with self._lock:
-            running.busy -= 1
-            is_finished = not running.busy
-            step = min(running.job.size - running.reported, running.job.size if is_finished else part[1] if part else 0)
-            running.reported += step
-            self._report(step)
-        if is_finished:
-            running.job.finish(running.results)
-        return part is not None
+
+        try:
+            futures = [pool.submit(run_or_stop_all, job) for job in jobs]
+            for future in concurrent.futures.as_completed(futures):
+                future.result()
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def _on_threads(self, workers: int, advance: Callable[[int], None]) -> Iterator[RunJob]:
+        """A job's thread reads its parts, and a shared pool does them: one file can busy all cores."""
+        room = threading.Semaphore(workers + 1)  # Bounds the parts that wait in memory.
+
+        def do_part(part: Callable[[], Any], size: int) -> Any:
+            try:
+                result = part()
+                advance(size)
+                return result
+            except BaseException:
+                self._stopping.set()
+                raise
+            finally:
+                room.release()
+
+        def run_job(job: Job) -> None:
+            futures: list[Future[Any]] = []
+            unreported = job.size
+            for part, size in job.parts():
+                if self._stopping.is_set():
+                    break
+                room.acquire()
+                size = min(size, unreported)
+                unreported -= size
+                futures.append(pool.submit(do_part, part, size))
+            results = [future.result() for future in futures]
+            if not self._stopping.is_set():
+                job.finish(results)
+                advance(unreported)
+
+        with ThreadPoolExecutor(workers) as pool:
+            yield run_job
+
+    @contextlib.contextmanager
+    def _in_processes(self, workers: int, advance: Callable[[int], None]) -> Iterator[RunJob]:
+        """A job goes to whichever is idle: this process, or a worker that has started up."""
+        idle: queue.SimpleQueue[RunJob] = queue.SimpleQueue()
+
+        def start_workers() -> None:
+            for _ in range(workers - 1):
+                started = self._processes.submit(self._setup.apply)
+                started.add_done_callback(lambda _: idle.put(self._run_in_worker))
+
+        def run_job(job: Job) -> None:
+            run = idle.get()
+            try:
+                run(job)
+            finally:
+                idle.put(run)
+            advance(job.size)
+
+        idle.put(self._run_here)
+        # Start-up takes seconds, in which this process may finish everything.
+        timer = threading.Timer(_PATIENCE_SECONDS, start_workers)
+        if self._asked_workers:
+            for _ in range(workers - 1):
+                idle.put(self._run_in_worker)
+        else:
+            timer.start()
+        try:
+            yield run_job
+        finally:
+            timer.cancel()
+
+    def _run_here(self, job: Job) -> None:
+        results = []
+        for part, _ in job.parts():
+            if self._stopping.is_set():
+                return
+            results.append(part())
+        job.finish(results)
+
+    def _run_in_worker(self, job: Job) -> None:
+        arguments = pickle.dumps(job), self._setup, self._definitions
+        try:
+            self._processes.submit(worker.run, *arguments).result()
+        except concurrent.futures.BrokenExecutor:
+            raise TransientError("A worker process died, perhaps for lack of memory. Try fewer --workers.") from None

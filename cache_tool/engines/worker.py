@@ -1,6 +1,6 @@
 """What a worker process runs, locally or under Beam. It imports no TensorFlow until it has a job."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -16,11 +16,12 @@ def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
     """Does a pickled job, once this process is known to define its task as the tool's own process does."""
     setup.apply()
     from cache_tool import selection
+    from cache_tool.building.pass_one import UnitJob
     from tasks import TaskcacheError
-    from tasks.cache import fingerprint
+    from tasks.staleness import fingerprint
 
     loaded = pickle.loads(job)
-    name = getattr(loaded, "task", None)
+    name = loaded.task if isinstance(loaded, UnitJob) else None
     if name and setup.run + name not in _checked:
         if fingerprint.of_definition(selection.task_named(name)) != definitions[name]:
             raise TaskcacheError(
@@ -30,12 +31,12 @@ def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
     loaded.run()
 
 
-def follow_parent() -> None:
-    """Makes a local worker end with the tool, however that ends."""
+def end_with(lifeline: multiprocessing.connection.Connection) -> None:
+    """Makes a local worker end when the tool closes its end of a pipe, or itself ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def wait() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        multiprocessing.connection.wait([lifeline])
         os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()

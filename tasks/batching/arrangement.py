@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tasks import chunks, randomness
+from tasks.core import chunks, randomness
 
 _MOST_PADDING = 0.045
 

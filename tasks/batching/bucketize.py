@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tasks import tf_data
 from tasks.batching import datasets
+from tasks.bridge import tf_data
+from tasks.bridge.tf_private import quick_in_python
 from tasks.errors import TaskcacheError
-from tasks.tf_private import quick_in_python
 
 
 def max_token_bucketize(

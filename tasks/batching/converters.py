@@ -8,8 +8,9 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, seqio_private, tf_data
-from tasks.chunks import Chunk
+from tasks.bridge import seqio_private, tf_data
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors.steps import chunk_step
 from tasks.vocabularies import markers

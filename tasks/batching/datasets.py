@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tasks import callbacks, chunks
-from tasks.tf_data import plain
-from tasks.tf_private import quick_in_python
+from tasks.bridge import callbacks
+from tasks.bridge.tf_data import without_autograph
+from tasks.bridge.tf_private import quick_in_python
+from tasks.core import chunks
 
 Batch = dict[str, np.ndarray]
 
@@ -42,7 +43,7 @@ def from_batches(
     stacked = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in signature.items()}
     dataset = callbacks.from_generator(stacks, stacked).prefetch(1)
     # Unlike `unbatch`, this hands out views.
-    return quick_in_python(dataset.flat_map(plain(tf.data.Dataset.from_tensor_slices)).prefetch(0))
+    return quick_in_python(dataset.flat_map(without_autograph(tf.data.Dataset.from_tensor_slices)).prefetch(0))
 
 
 def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:

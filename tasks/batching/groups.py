@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tasks import chunks, randomness, tf_data
 from tasks.batching import arrangement
 from tasks.batching.arrangement import Arrangement
 from tasks.batching.model_features import ModelFeatures, Slicer
 from tasks.batching.padding import PaddedFeatures
-from tasks.chunks import Chunk
+from tasks.bridge import tf_data
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.mixing.stream import TASK
 from tasks.preprocessors.tokens import TRIMMED
 from tasks.reading.windows import Host

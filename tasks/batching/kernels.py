@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tasks.compiling import compiled
+from tasks.core.compiling import compiled
 
 # Where an example goes, where its two parts are among their features' ids, and how many first tokens have no loss.
 EXAMPLE = np.dtype(

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import seqio
 
-from tasks import chunks, seqio_private
 from tasks.batching.arrangement import Arrangement
-from tasks.chunks import Chunk
+from tasks.bridge import seqio_private
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 
 # The arrays of slots `start` to `stop`, each with a first axis of rows.

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
 from tasks.batching.arrangement import Arrangement
 from tasks.batching.model_features import Slicer
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 
 # With no converter: true for the rows that hold an example.
 IS_EXAMPLE = "is_example"

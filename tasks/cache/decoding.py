@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
 from tasks.cache import features
 from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 
 
 @dataclasses.dataclass(frozen=True)

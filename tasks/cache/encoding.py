@@ -11,10 +11,10 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
 from tasks.cache import features
 from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 
 _TABLE_BITS = 18
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import seqio
 
-from tasks import chunks, tf_specs
+from tasks.bridge import tf_specs
+from tasks.core import chunks
 from tasks.errors import TaskcacheError
 
 # The types that seqio's reader can parse.

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 from zlib_ng import zlib_ng
 
-from tasks import chunks
 from tasks.cache import layout, storage
 from tasks.cache.decoding import Messages, Parser
+from tasks.core import chunks
 from tasks.errors import TaskcacheError, suggestion
 
 _Bytes = TypeVar("_Bytes", bytes, memoryview)
@@ -148,8 +148,8 @@ class Cache:
     def damaged(self, path: str, problem: str) -> TaskcacheError:
         """The error for a file that is not as it was written."""
         return TaskcacheError(
-            f"The cache of '{self.task}' is damaged, or was rebuilt while being read: {path} {problem}."
-            " If it was not rebuilt, cache the task again with --overwrite."
+            f"The cache of '{self.task}' is damaged, or was rebuilt while being read: {path} {problem}.",
+            remedy="If it was not rebuilt, cache the task again with --overwrite.",
         )
 
     def _checked(self, path: str, data: _Bytes, crc32: int) -> _Bytes:

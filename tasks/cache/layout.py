@@ -78,14 +78,16 @@ def check_names(task: str, splits: list[str]) -> None:
     for index, part in enumerate(task.split(":")):
         if not part.strip(".") or part != part.strip() or (index and (part == COMPLETED or is_split_file(part))):
             raise TaskcacheError(
-                f"Task '{task}' cannot be cached: each part of its name between colons becomes a folder,"
-                f" and '{part}' cannot be one. Rename the task."
+                "It cannot be cached: each part of its name between colons becomes a folder,"
+                f" and '{part}' cannot be one. Rename the task.",
+                task=task,
             )
     for split in splits:
         if not _LEGAL_SPLIT.fullmatch(split) or ".tfrecord" in split:
             raise TaskcacheError(
-                f"Task '{task}' cannot be cached: the split '{split}' cannot be part of a file name."
-                " Use letters, digits, '_', '-' and '.'."
+                f"It cannot be cached: the split '{split}' cannot be part of a file name."
+                " Use letters, digits, '_', '-' and '.'.",
+                task=task,
             )
 
 

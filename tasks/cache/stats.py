@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import seqio
 
-from tasks import chunks
 from tasks.cache import features
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.vocabularies import characters
 
 TOKENS, CHARS, SOURCE_CHARS = "_tokens", "_chars", "_source_chars"

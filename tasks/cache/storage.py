@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from zlib_ng import zlib_ng
 
-from tasks.errors import PassingError, TaskcacheError
+from tasks.errors import TaskcacheError, TransientError
 
 
 def read(path: str, start: int = 0, size: int = -1) -> bytes:
@@ -59,7 +59,7 @@ def _local(path: str, verb: str) -> Iterator[BinaryIO]:
         with open(path, "rb" if verb == "read" else "wb") as file:
             yield file
     except OSError as error:
-        raise PassingError(f"Cannot {verb} the cache file {path}: {error.strerror}") from None
+        raise TransientError(f"Cannot {verb} the cache file {path}: {error.strerror}") from None
 
 
 def write(path: str, data: bytes) -> None:
@@ -89,7 +89,7 @@ def names_in(folder: str) -> list[str]:
         return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
     except tf.errors.NotFoundError as error:  # gfile says so of any failure.
         if tf.io.gfile.exists(folder):
-            raise PassingError(f"Cannot list {folder}: {error.message}") from None
+            raise TransientError(f"Cannot list {folder}: {error.message}") from None
         return []
 
 

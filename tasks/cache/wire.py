@@ -6,7 +6,7 @@ to 64 bits. A *span* here is a start and an end in one array of bytes, so record
 
 import numpy as np
 
-from tasks.compiling import compiled
+from tasks.core.compiling import compiled
 
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 

@@ -14,10 +14,11 @@ from typing import Any
 import gin
 import seqio
 
-from tasks import gin_private, vocabularies
+from tasks import vocabularies
+from tasks.bridge import gin_private
 from tasks.config import names
 from tasks.config.parsing import Binding
-from tasks.definition import Definition
+from tasks.core.definition import Definition, made_by_gin
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import steps
 from tasks.sources.provider import Provider
@@ -149,7 +150,7 @@ class Resolver:
             return self.in_scope(self._remade(value, type(value), value.arguments, scopes, True), scopes)
         if isinstance(value, seqio.Feature):
             return self._remade(value, type(value), dict(vars(value)), scopes, False)
-        function, keywords = steps.peel(value)
+        function, keywords = steps.function_and_keywords(value)
         if not inspect.isfunction(function):
             return self.in_scope(_map_items(value, lambda item: self.rebind(item, scopes, defaults)), scopes)
         if configurable := gin_private.by_object(function):
@@ -177,17 +178,8 @@ class Resolver:
 
     def in_scope(self, value: Any, scopes: Scopes) -> Any:
         """The user's step or generator, made to run in the scope where it may call configurables of the user's."""
-        function, keywords = steps.peel(value)
-        is_own_object = callable(function) and not type(function).__module__.startswith(
-            ("tasks.", "seqio.", "tensorflow.")
-        )
-        is_step = (inspect.isfunction(function) or is_own_object) and not steps.chunk_function(function)
-        # seqio passes a dataclass its arguments by replacing fields, which a wrapper would hide.
-        if (
-            not (is_step or isinstance(value, Provider))
-            or isinstance(function, type)
-            or dataclasses.is_dataclass(function)
-        ):
+        function, keywords = steps.function_and_keywords(value)
+        if not (isinstance(value, Provider) or _can_be_wrapped(function)):
             return value
         if not (scope := self._users_scope(scopes)):
             return value
@@ -237,11 +229,22 @@ def construct(maker: Callable[..., Any], arguments: Mapping[str, Any], context: 
                 raise TaskcacheError(f"{context}{name} is a preprocessor. Write @{name}, without ().")
             raise TaskcacheError(f"{context}{name} needs a binding for {name}.{parameter.name}.")
     try:
-        return maker(**arguments)
+        with made_by_gin():
+            return maker(**arguments)
     except (ValueError, TypeError) as error:
         if not isinstance(error, TaskcacheError) and not names.is_library(f"{maker.__module__}."):
             raise
         raise TaskcacheError(f"{context}{error}") from None
+
+
+def _can_be_wrapped(step: Any) -> bool:
+    """Whether this is a step of the user's that works the same within a wrapper."""
+    # seqio passes a dataclass its arguments by replacing fields, which a wrapper would hide.
+    if not callable(step) or isinstance(step, type) or dataclasses.is_dataclass(step):
+        return False
+    if inspect.isfunction(step):
+        return not steps.chunk_function(step)
+    return not type(step).__module__.startswith(("tasks.", "seqio.", "tensorflow."))
 
 
 def same(new: Mapping[str, Any], old: Mapping[str, Any]) -> bool:

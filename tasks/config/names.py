@@ -10,7 +10,7 @@ import gin
 import seqio
 import tensorflow as tf
 
-from tasks import gin_private
+from tasks.bridge import gin_private
 
 _SEQIO_MODULES = ("seqio", "seqio.preprocessors", "seqio.metrics", "seqio.experimental")
 _SPELLED = {".": "_dot_", ":": "_colon_", "#": "_hash_"}

@@ -16,7 +16,7 @@ import gin
 import tensorflow as tf
 from gin import config_parser
 
-from tasks import gin_private
+from tasks.bridge import gin_private
 from tasks.config import names
 from tasks.errors import TaskcacheError, nearest, suggestion
 

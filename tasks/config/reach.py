@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from tasks import gin_private
+from tasks.bridge import gin_private
 from tasks.config import names
+from tasks.config.applying import DEFINING
 from tasks.config.bindings import Resolver, Scopes
-from tasks.config.definitions import DEFINING
 from tasks.config.parsing import Binding
 from tasks.errors import TaskcacheError, nearest, suggestion
 

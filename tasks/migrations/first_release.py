@@ -6,17 +6,20 @@ Readers open such a cache as it is. The tool asks here, and rebuilds it or marks
 from collections.abc import Iterator
 
 import numpy as np
-import seqio
 
-from tasks import chunks
-from tasks.cache import fingerprint, lookup
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.cache import lookup
 from tasks.cache.folder import Cache
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.sources import files, lines
 from tasks.sources.base import FileSource
 from tasks.sources.table import Table
 from tasks.sources.text import LineSource
+from tasks.staleness import fingerprint
 from tasks.vocabularies.hugging_face import HuggingFace
 
 
@@ -33,10 +36,10 @@ def tokenized_every_string(task_name: str, strings: list[str]) -> bool:
     return False
 
 
-def differences(task: seqio.Task, cache: Cache) -> Iterator[str]:
+def differences(task: TaskDescription, cache: Cache) -> Iterator[str]:
     """Each reason to rebuild. It may read the whole cache and source."""
     source = task.source
-    holds_out = isinstance(source, FileSource) and source.holds_out
+    holds_out = isinstance(source, FileSource) and source.holdout
     if holds_out and source.holdout_features != sorted(source.schema.names):
         yield (
             "release 0.1.0 chose the held-out examples by all features, and they are now"
@@ -48,7 +51,7 @@ def differences(task: seqio.Task, cache: Cache) -> Iterator[str]:
         yield from _misread_files(source)
 
 
-def _special_tokens(task: seqio.Task, cache: Cache, split: str) -> Iterator[str]:
+def _special_tokens(task: TaskDescription, cache: Cache, split: str) -> Iterator[str]:
     assert cache.manifest
     parse = cache.parser(split)
     for name, (_, appends_eos) in cache.manifest.fingerprint["features"].items():

@@ -10,16 +10,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import seqio
 
-from tasks import chunks, randomness, tf_data
-from tasks.cache import lookup, stats
-from tasks.chunks import Chunk
+from tasks.bridge import tf_data
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.cache import stats
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.mixing import rates
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors import tokens
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.reading.streams import no_examples
+from tasks.staleness import checks
 
 _STAND_IN_EXAMPLES = 1024
 _STAND_IN_TOKENS = 2 << 20
@@ -42,11 +46,11 @@ class Delivery:
         return {rates.EXAMPLES: 1.0, rates.TOKENS: self.tokens, rates.CHARACTERS: self.characters or 0.0}[unit]
 
 
-def measure(task: seqio.Task, request: Request) -> Delivery:
+def measure(task: TaskDescription, request: Request) -> Delivery:
     """What the task delivers for the request's split and lengths; by its cache, if it has one."""
     try:
-        cache = lookup.require(task)
-    except lookup.NotCachedError:
+        cache = checks.require(task)
+    except checks.NotCachedError:
         if request.use_cached and task.supports_caching:
             raise
         cache = None
@@ -115,7 +119,7 @@ def typical_lengths(histogram: np.ndarray, count: int) -> np.ndarray:
     return np.diff(np.round(np.cumsum(means)), prepend=0).astype(np.int64)
 
 
-def _made_up(task: seqio.Task, histograms: Mapping[str, np.ndarray], schema: pa.Schema) -> Chunk:
+def _made_up(task: TaskDescription, histograms: Mapping[str, np.ndarray], schema: pa.Schema) -> Chunk:
     examples = int(next(iter(histograms.values()))[:, 1].sum())
     mean = sum(histogram.prod(axis=1).sum() for histogram in histograms.values()) / examples
     count = min(examples, _STAND_IN_EXAMPLES, max(64, int(_STAND_IN_TOKENS / max(mean, 1))))
@@ -142,7 +146,7 @@ def _matched(sample: Chunk, histograms: Mapping[str, np.ndarray]) -> Chunk:
 
 
 def _summarize(
-    task: seqio.Task,
+    task: TaskDescription,
     result: Chunk,
     examples: float | None,
     characters: Mapping[str, int],

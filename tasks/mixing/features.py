@@ -9,8 +9,11 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors.tokens import PRETOKENIZED
 
@@ -22,7 +25,7 @@ def united(by_task: Iterable[Features]) -> dict[str, seqio.Feature]:
     return dict(sorted(collections.ChainMap(*map(dict, by_task)).items()))
 
 
-def required_by(tasks: Iterable[seqio.Task]) -> dict[str, Features]:
+def required_by(tasks: Iterable[TaskDescription]) -> dict[str, Features]:
     """By task, the features that it is sure to make."""
     return {task.name: {name: f for name, f in task.output_features.items() if f.required} for task in tasks}
 

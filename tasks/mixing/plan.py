@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 import seqio
 
-from tasks.cache import lookup
+from tasks.bridge.descriptions import (
+    Description,
+    MixtureDescription,
+    TaskDescription,
+    all_rates_zero,
+    checked_rate,
+)
 from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import delivery, formulas, rates, tree
 from tasks.mixing.tree import Level
-from tasks.preprocessors.steps import peel
+from tasks.preprocessors.steps import function_and_keywords
 from tasks.reading.pipeline import Request
+from tasks.staleness import checks
 
 _SEQIO_RATES = (seqio.mixing_rate_num_examples, seqio.mixing_rate_num_characters)
 
@@ -31,7 +38,7 @@ class Phase:
 class Plan:
     """All that the schedule needs."""
 
-    tasks: list[seqio.Task]  # Those that are drawn in some phase, by name.
+    tasks: list[TaskDescription]  # Those that are drawn in some phase, by name.
     phases: list[Phase]
 
 
@@ -40,38 +47,47 @@ class Planner:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._tasks: dict[str, seqio.Task] = {}
+        self._tasks: dict[str, TaskDescription] = {}
         self._deliveries: dict[tuple[str, str], delivery.Delivery] = {}
         self._sizes: dict[tuple[str, str, str], float] = {}
-        self._weights: dict[int, tuple[Level, list[tuple[seqio.Task | Level, float]]]] = {}
+        self._weights: dict[int, tuple[Level, list[tuple[TaskDescription | Level, float]]]] = {}
 
-    def plan(self, provider: tree.Provider) -> Plan:
+    def plan(self, planned: Description) -> Plan:
         """The plan of a task, a mixture, or phases of them."""
-        phases: list[Phase] = []
-        previous = 0.0
-        for point, member in getattr(provider, "phases", lambda: [(0, provider)])():
-            mean = self.mean(phases[-1].rates, provider.unit, f"Phases '{provider.name}'") if phases else 1.0
-            start = phases[-1].start + (point - previous) / mean if phases else 0.0
-            phases.append(Phase(member.name, start, self.example_rates(self.resolve(member))))
-            previous = point
+        if isinstance(planned, MixtureDescription) and planned.phases:
+            phases = self._phases(planned)
+        else:
+            phases = [Phase(planned.name, 0.0, self.example_rates(self.resolve(planned)))]
         drawn = sorted({name for phase in phases for name in phase.rates})
         return Plan([self._tasks[name] for name in drawn], phases)
 
-    def resolve(self, provider: tree.Provider) -> seqio.Task | Level:
+    def _phases(self, mixture: MixtureDescription) -> list[Phase]:
+        phases: list[Phase] = []
+        start = previous_point = 0.0
+        for point, member in mixture.phases:
+            if phases:
+                unit = mixture.unit or rates.EXAMPLES
+                mean = self.mean(phases[-1].rates, unit, f"Phases '{mixture.name}'")
+                start += (point - previous_point) / mean
+            phases.append(Phase(member.name, start, self.example_rates(self.resolve(member))))
+            previous_point = point
+        return phases
+
+    def resolve(self, provider: Description) -> TaskDescription | Level:
         """A task, or the tree of a mixture."""
-        root = provider if isinstance(provider, seqio.Task) else tree.resolve(provider, self.request.split)
+        root = provider if isinstance(provider, TaskDescription) else tree.resolve(provider, self.request.split)
         for task in _tasks_of(root):
-            if self._tasks.setdefault(task.name, task) is not task:
+            if self._tasks.setdefault(task.name, task) != task:
                 raise TaskcacheError(f"Mixture '{provider.name}' holds two different tasks named '{task.name}'.")
         return root
 
-    def shares(self, member: seqio.Task | Level) -> dict[str, float]:
+    def shares(self, member: TaskDescription | Level) -> dict[str, float]:
         """Each task's target share: the product of its shares at each level, each in that level's unit."""
         if not isinstance(member, Level):
             return {member.name: 1.0}
         return _blend([(self.shares(child), weight) for child, weight in self.weigh(member)])
 
-    def example_rates(self, member: seqio.Task | Level) -> dict[str, float]:
+    def example_rates(self, member: TaskDescription | Level) -> dict[str, float]:
         """Each task's share of the examples that gives every member its share of its level's unit."""
         if not isinstance(member, Level):
             return {member.name: 1.0}
@@ -99,26 +115,26 @@ class Planner:
                 raise TaskcacheError(f"{asker} counts {unit}, but '{name}' delivers none.")
         return sum(rate * self.delivery(name).mean(unit) for name, rate in example_rates.items())
 
-    def weigh(self, level: Level) -> list[tuple[seqio.Task | Level, float]]:
+    def weigh(self, level: Level) -> list[tuple[TaskDescription | Level, float]]:
         """The level's members whose rate is above 0."""
         if id(level) not in self._weights:
-            with lookup.naming_all_stale(level.tasks()):
+            with checks.naming_all_stale(level.tasks()):
                 self._check_sizes_known(level)
-            if any(isinstance(rate, rates.UniMax) for _, rate in level.members) and tree.is_ours(level.mixture):
+            if any(isinstance(rate, rates.UniMax) for _, rate in level.members) and level.mixture.has_units:
                 values = self._unimax(level)
             else:
                 values = [self._rate(level, member, rate) for member, rate in level.members]
             weights = [
-                (m, tree.checked(level.mixture, m.name, v)) for (m, _), v in zip(level.members, values, strict=True)
+                (m, checked_rate(level.name, m.name, v)) for (m, _), v in zip(level.members, values, strict=True)
             ]
             if not any(weight for _, weight in weights):
-                raise tree.all_zero(level.mixture, [member.name for member, _ in weights])
+                raise all_rates_zero(level.name, [member.name for member, _ in weights])
             self._weights[id(level)] = level, [(member, weight) for member, weight in weights if weight]
         return self._weights[id(level)][1]
 
     def _check_sizes_known(self, level: Level) -> None:
         """Raises one error for all the tasks that the same command would mend."""
-        unknown: dict[tuple[str, str | None], list[seqio.Task]] = collections.defaultdict(list)
+        unknown: dict[tuple[str, str | None], list[TaskDescription]] = collections.defaultdict(list)
         first: rates.UnknownSizeError | None = None
         for member, rate in level.members:
             for task in _tasks_of(member) if isinstance(rate, rates.Rate) else ():
@@ -133,31 +149,32 @@ class Planner:
         if len(tasks) == 1:
             raise first
         flags = ["--enable_char_counts"] if unit == rates.CHARACTERS else []
-        command = lookup.command(tasks, first.cache, *flags, defined_in=getattr(level.mixture, "defined_in", None))
+        command = checks.command(tasks, first.cache, *flags, defined_in=level.mixture.defined_in)
         raise NeedsBuildError(
             f"Mixture '{level.name}' weighs tasks by {unit}, but '{tasks[0].name}' and {len(tasks) - 1} more are"
-            f" {first.problem}.\n{'Add them' if first.cache else 'Cache them'}:  {command}"
+            f" {first.problem}.",
+            remedy=f"{'Add them' if first.cache else 'Cache them'}:  {command}",
         )
 
     def _split(self, level: Level, rate: rates.Rate) -> str:
-        return rate.split or (self.request.split if tree.is_ours(level.mixture) else "train")
+        return rate.split or (self.request.split if level.mixture.has_units else "train")
 
     def _total(
-        self, tasks: Sequence[seqio.Task], unit: str, split: str, asker: str, module: str | None = None
+        self, tasks: Sequence[TaskDescription], unit: str, split: str, asker: str, module: str | None = None
     ) -> float:
         for task in tasks:
             if (task.name, unit, split) not in self._sizes:
                 self._sizes[task.name, unit, split] = rates.size(task, unit, split, asker, module)
         return sum(self._sizes[task.name, unit, split] for task in tasks)
 
-    def _rate(self, level: Level, member: seqio.Task | Level, rate: Any) -> Any:
+    def _rate(self, level: Level, member: TaskDescription | Level, rate: Any) -> Any:
         if isinstance(rate, rates.BySize):
             return rate.of_size(self._total(_tasks_of(member), rate.unit, self._split(level, rate), ""))
         if not callable(rate):
             return rate
-        if peel(rate)[0] in _SEQIO_RATES:
+        if function_and_keywords(rate)[0] in _SEQIO_RATES:
             return _seqio_rate(rate, _tasks_of(member), f"Mixture '{level.name}'")
-        return rate(member.mixture if isinstance(member, Level) else member)
+        return rate((member.mixture if isinstance(member, Level) else member).original)
 
     def _unimax(self, level: Level) -> list[float]:
         rate = next(rate for _, rate in level.members if isinstance(rate, rates.UniMax))
@@ -176,7 +193,7 @@ class Planner:
             )
         return formulas.unimax(caps, rate.budget).tolist()
 
-    def _deliverable(self, member: seqio.Task | Level, split: str) -> float:
+    def _deliverable(self, member: TaskDescription | Level, split: str) -> float:
         """The characters that a member delivers before any of its tasks begins a second epoch."""
         if not isinstance(member, Level) and not self.request.sequence_length:
             return self._total([member], rates.CHARACTERS, split, "")
@@ -186,7 +203,7 @@ class Planner:
         return draws * sum(rate * deliveries[name].mean(rates.CHARACTERS) for name, rate in example_rates.items())
 
 
-def _tasks_of(member: seqio.Task | Level) -> list[seqio.Task]:
+def _tasks_of(member: TaskDescription | Level) -> list[TaskDescription]:
     return list(dict.fromkeys(member.tasks())) if isinstance(member, Level) else [member]
 
 
@@ -202,7 +219,7 @@ def _blend(parts: list[tuple[dict[str, float], float]]) -> dict[str, float]:
 class _Pooled:
     """Some tasks, as seqio's own rate functions see one: with their stats summed."""
 
-    def __init__(self, tasks: list[seqio.Task], asker: str, unit: str) -> None:
+    def __init__(self, tasks: list[TaskDescription], asker: str, unit: str) -> None:
         self._tasks, self._asker, self._unit = tasks, asker, unit
         self.name = self.cache_dir = asker
 
@@ -214,7 +231,7 @@ class _Pooled:
         sizes = [rates.size(task, self._unit, self._split, self._asker) for task in self._tasks]
         if key == "examples":
             return sum(sizes)
-        counts = {task.name: lookup.require(task).stats(self._split) for task in self._tasks}
+        counts = {task.name: checks.require(task).stats(self._split) for task in self._tasks}
         for name, stats in counts.items():
             if key not in stats:
                 raise TaskcacheError(
@@ -223,10 +240,10 @@ class _Pooled:
         return sum(stats[key] for stats in counts.values())
 
 
-def _seqio_rate(rate: Callable[[Any], float], tasks: list[seqio.Task], asker: str) -> float:
+def _seqio_rate(rate: Callable[[Any], float], tasks: list[TaskDescription], asker: str) -> float:
     """seqio's own rate, for a mixture too, and with our errors."""
-    function, keywords = peel(rate)
+    function, keywords = function_and_keywords(rate)
     if not keywords.get("fallback_to_num_input_examples", True):
         for task in tasks:
-            lookup.require(task)
+            checks.require(task)
     return rate(_Pooled(tasks, asker, rates.EXAMPLES if function is _SEQIO_RATES[0] else rates.CHARACTERS))

@@ -2,16 +2,21 @@
 
 import math
 import numbers
-from collections.abc import Sequence
 from typing import ClassVar
 
 import seqio
 
-from tasks.cache import lookup, stats
+from tasks.bridge.descriptions import (
+    TaskDescription,
+    TaskOrMixture,
+    describe,
+)
+from tasks.cache import stats
 from tasks.cache.folder import Cache
-from tasks.definition import Definition
+from tasks.core.definition import Definition
 from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import formulas
+from tasks.staleness import checks
 
 EXAMPLES, TOKENS, CHARACTERS = UNITS = ("examples", "tokens", "characters")
 
@@ -19,16 +24,16 @@ EXAMPLES, TOKENS, CHARACTERS = UNITS = ("examples", "tokens", "characters")
 class UnknownSizeError(NeedsBuildError):
     """Caching would tell the size. `cache` is the one that is there, if any."""
 
-    def __init__(self, message: str, problem: str, cache: Cache | None) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, remedy: str | None, problem: str, cache: Cache | None) -> None:
+        super().__init__(cause, remedy=remedy)
         self.problem, self.cache = problem, cache
 
 
-def size(task: seqio.Task, unit: str, split: str, asker: str, defined_in: str | None = None) -> float:
+def size(task: TaskDescription, unit: str, split: str, asker: str, defined_in: str | None = None) -> float:
     """How many of `unit` one epoch of a task holds, before the steps after its cache.
 
     Args:
-        task: any seqio task.
+        task: the task to measure.
         unit: one of `UNITS`.
         split: the split to count.
         asker: who weighs the task, for errors, as "Mixture 'pretrain'".
@@ -37,14 +42,14 @@ def size(task: seqio.Task, unit: str, split: str, asker: str, defined_in: str | 
     needed_by = f"{asker} weighs tasks by {unit}, but "
     flags = ["--enable_char_counts"] if unit == CHARACTERS else []
     try:
-        cache = lookup.require(task, needed_by, flags, defined_in)
-    except lookup.NotCachedError as error:
-        known = task.num_input_examples(split) if unit == EXAMPLES else None
+        cache = checks.require(task, needed_by, flags, defined_in)
+    except checks.NotCachedError as error:
+        known = task.original.num_input_examples(split) if unit == EXAMPLES else None
         if known is not None and math.isfinite(known):
             return known
         if not task.supports_caching:
             raise
-        raise UnknownSizeError(str(error), "not cached", None) from None
+        raise UnknownSizeError(error.cause, error.remedy, "not cached", None) from None
     found = stats.sizes(task.output_features, cache.stats(split))[UNITS.index(unit)]
     if found is not None:
         return found
@@ -53,8 +58,8 @@ def size(task: seqio.Task, unit: str, split: str, asker: str, defined_in: str | 
     if not stats.countable_features(task.output_features, cache.info(split)):
         raise TaskcacheError(f"{needed_by}no cached output feature of '{task.name}' is text or decodes to text.")
     raise UnknownSizeError(
-        f"{needed_by}'{task.name}' was cached without character counts.\n"
-        f"Add them:  {lookup.command([task], cache, *flags, defined_in=defined_in)}",
+        f"{needed_by}'{task.name}' was cached without character counts.",
+        f"Add them:  {checks.command([task], cache, *flags, defined_in=defined_in)}",
         "cached without character counts",
         cache,
     )
@@ -90,8 +95,8 @@ class BySize(Rate):
         """The rate of a member of this size."""
         return formulas.tempered(total, self.temperature, self.maximum, self.scale)
 
-    def __call__(self, member: seqio.Task | seqio.Mixture) -> float:
-        tasks: Sequence[seqio.Task] = seqio.get_subtasks(member)
+    def __call__(self, member: TaskOrMixture) -> float:
+        tasks = map(describe, seqio.get_subtasks(member))
         return self.of_size(
             sum(size(task, self.unit, self.split or "train", repr(self), self.defined_in) for task in tasks)
         )
@@ -130,7 +135,7 @@ class UniMax(Rate):
         _check_positive(self, budget=budget, max_epochs=max_epochs)
         self.budget, self.max_epochs, self.split = budget, max_epochs, split
 
-    def __call__(self, member: seqio.Task | seqio.Mixture) -> float:
+    def __call__(self, member: TaskOrMixture) -> float:
         raise TaskcacheError(
             f"UniMax needs all members at once, and a plain seqio.Mixture asks for '{member.name}' alone."
             " Use tasks.Mixture."

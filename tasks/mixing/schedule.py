@@ -6,7 +6,7 @@ to within one, so a small rate is never starved; and any round can be computed o
 
 import numpy as np
 
-from tasks import chunks, randomness
+from tasks.core import chunks, randomness
 
 ROUND = 4096
 

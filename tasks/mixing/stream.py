@@ -9,9 +9,10 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, randomness, tf_data, tf_specs
-from tasks.cache import lookup
-from tasks.chunks import Chunk
+from tasks.bridge import tf_data, tf_specs
+from tasks.bridge.tf_private import map_inline
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.mixing import features
 from tasks.mixing.plan import Plan
@@ -19,7 +20,7 @@ from tasks.mixing.schedule import Schedule
 from tasks.preprocessors import tokens
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.reading.streams import no_examples
-from tasks.tf_private import map_inline
+from tasks.staleness import checks
 from tasks.vocabularies import markers
 
 # With `Request.count_trimmed`, chunks have this column: each example's task, as an index into the plan's.
@@ -35,7 +36,7 @@ class Mix:
         declared = features.united(task.output_features for task in plan.tasks)
         self._keep = None if request.keep is None else {*declared, *request.keep}
         self.request = dataclasses.replace(request, keep=self._keep)
-        with lookup.naming_all_stale(plan.tasks):
+        with checks.naming_all_stale(plan.tasks):
             self.pipelines = [Pipeline(task, self.request) for task in plan.tasks]
         made = {pipeline.task.name: pipeline.features for pipeline in self.pipelines}
         features.check(name, made)
@@ -98,7 +99,7 @@ class Mix:
             features.conform_example, own=pipeline.features, features=self.features, keep=self._keep
         )
         return pipeline.dataset(seed).map(
-            tf_data.plain(lambda example: conform(example)), num_parallel_calls=tf_data.CALLS_IN_FLIGHT
+            tf_data.without_autograph(lambda example: conform(example)), num_parallel_calls=tf_data.CALLS_IN_FLIGHT
         )
 
     def _common_spec(self, specs: list[dict[str, tf.TypeSpec]]) -> dict[str, tf.TypeSpec]:

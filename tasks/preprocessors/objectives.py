@@ -8,36 +8,39 @@ import numpy as np
 import pyarrow as pa
 import seqio
 
-from tasks import chunks, randomness
-from tasks.chunks import Chunk
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps
-from tasks.preprocessors.steps import Turn, chunk_step
+from tasks.preprocessors.steps import ChunkCall, chunk_step
 from tasks.preprocessors.tokens import Features, Lengths, token_column
 from tasks.vocabularies import sentinels
 
 
 def makes_inputs(step: steps.Preprocessor) -> bool:
     """Whether the step turns `targets` into `inputs` and `targets`."""
-    return steps.peel(step)[0] in (span_corruption, prefix_lm)
+    return steps.function_and_keywords(step)[0] in (span_corruption, prefix_lm)
 
 
 def joins_documents(step: steps.Preprocessor) -> bool:
     """Whether the step carries tokens from one chunk to the next."""
-    return steps.peel(step)[0] in (concatenate, span_corruption)
+    return steps.function_and_keywords(step)[0] in (concatenate, span_corruption)
 
 
 @chunk_step
-def concatenate(chunk: Chunk, sequence_length: Lengths, feature: str = "targets", *, turn: Turn) -> Chunk:
+@stable_name("concatenate")
+def concatenate(chunk: Chunk, sequence_length: Lengths, feature: str = "targets", *, call: ChunkCall) -> Chunk:
     """Joins documents end to end and cuts them into windows of exactly `sequence_length[feature]`.
 
     Put it after `append_eos`. Other features are dropped. Only a stream's last window is short.
     """
-    return pa.record_batch({feature: _windows(chunk, feature, _length(sequence_length, feature, "concatenate"), turn)})
+    return pa.record_batch({feature: _windows(chunk, feature, _length(sequence_length, feature, "concatenate"), call)})
 
 
 @chunk_step
-def prefix_lm(chunk: Chunk, sequence_length: Lengths, *, turn: Turn) -> Chunk:
+@stable_name("prefix_lm")
+def prefix_lm(chunk: Chunk, sequence_length: Lengths, *, call: ChunkCall) -> Chunk:
     """Cuts `targets` at a random place: the start becomes `inputs`, and the rest `targets`.
 
     Put it after `append_eos`. A document too long for both lengths makes several examples, so no
@@ -53,7 +56,7 @@ def prefix_lm(chunk: Chunk, sequence_length: Lengths, *, turn: Turn) -> Chunk:
     lengths = np.diff(np.append(offsets[origin] + np.diff(offsets)[origin] * place // pieces[origin], offsets[-1]))
     low = np.maximum(np.minimum(1, lengths - 1), lengths - most_targets)
     high = np.minimum(most_inputs, lengths - 1)
-    cuts = low + (randomness.uniform(len(lengths), turn.seed) * (high - low + 1)).astype(np.int64)
+    cuts = low + (randomness.uniform(len(lengths), call.seed) * (high - low + 1)).astype(np.int64)
     in_prefix = np.repeat(np.tile([True, False], len(cuts)), np.stack([cuts, lengths - cuts], axis=1).ravel())
     return pa.record_batch(
         {
@@ -64,6 +67,7 @@ def prefix_lm(chunk: Chunk, sequence_length: Lengths, *, turn: Turn) -> Chunk:
 
 
 @chunk_step
+@stable_name("span_corruption")
 def span_corruption(
     chunk: Chunk,
     output_features: Features,
@@ -71,7 +75,7 @@ def span_corruption(
     noise_density: float = 0.15,
     mean_noise_span_length: float = 3.0,
     *,
-    turn: Turn,
+    call: ChunkCall,
 ) -> Chunk:
     """T5's objective (Raffel et al. 2020, section 3.1.4), on documents joined end to end.
 
@@ -85,7 +89,7 @@ def span_corruption(
         sequence_length: seqio passes it. Windows are as long as lets `inputs` fill its length.
         noise_density: the share of tokens that are replaced.
         mean_noise_span_length: tokens in an average span.
-        turn: the seed, and the tokens left over from the chunk before.
+        call: the seed, and the tokens left over from the chunk before.
     """
     if not 0 < noise_density < 1 or mean_noise_span_length < 1:
         raise TaskcacheError("span_corruption needs 0 < noise_density < 1 and mean_noise_span_length >= 1.")
@@ -103,13 +107,13 @@ def span_corruption(
         )
     last_sentinel = _last_sentinel(output_features, needed_spans)
 
-    values, offsets = chunks.rows(_windows(chunk, "targets", size, turn))
+    values, offsets = chunks.rows(_windows(chunk, "targets", size, call))
     lengths = np.diff(offsets)
     parts = []
     for length in sorted(set(lengths.tolist()), reverse=True):  # Full windows, then at most one short one.
         start = offsets[np.argmax(lengths == length)]
         windows = values[start : start + length * np.count_nonzero(lengths == length)].reshape(-1, length)
-        parts.append(_corrupt(windows, noise_density, mean_noise_span_length, last_sentinel, turn.seed))
+        parts.append(_corrupt(windows, noise_density, mean_noise_span_length, last_sentinel, call.seed))
     if not parts:
         nothing = chunks.from_rows(values, offsets)
         return pa.record_batch({"inputs": nothing, "targets": nothing})
@@ -171,12 +175,12 @@ def _length(sequence_length: Lengths, name: str, step: str) -> int:
     return length
 
 
-def _windows(chunk: Chunk, feature: str, size: int, turn: Turn) -> pa.Array:
+def _windows(chunk: Chunk, feature: str, size: int, call: ChunkCall) -> pa.Array:
     """All of a feature's tokens in rows of `size`. What is left over waits for the next chunk."""
     values, _ = chunks.rows(token_column(chunk, feature, "Joining documents"))
-    if waiting := turn.carry.pop("tokens", None):
+    if waiting := call.carry.pop("tokens", None):
         values = np.concatenate([np.frombuffer(zlib.decompress(base64.b85decode(waiting)), values.dtype), values])
-    end = len(values) if turn.last else len(values) // size * size
+    end = len(values) if call.last else len(values) // size * size
     if end < len(values):
-        turn.carry["tokens"] = base64.b85encode(zlib.compress(values[end:].tobytes())).decode()
+        call.carry["tokens"] = base64.b85encode(zlib.compress(values[end:].tobytes())).decode()
     return chunks.from_rows(values[:end], np.append(np.arange(0, end, size), end))

@@ -18,13 +18,14 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, randomness, seqio_private, tf_data, tf_specs
-from tasks.chunks import Chunk
+from tasks.bridge import seqio_private, tf_data, tf_specs
+from tasks.bridge.descriptions import Preprocessor
+from tasks.bridge.tf_private import WithCallsInFlight
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
-from tasks.tf_private import WithCallsInFlight
 from tasks.vocabularies import markers
 
-Preprocessor = Callable[..., tf.data.Dataset]
 ChunkFunction = Callable[..., Chunk]
 
 # `seqio.map_seed_manager` keeps the next seed in a global.
@@ -38,8 +39,8 @@ _DECLARED: weakref.WeakSet[Preprocessor] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
-    """What a chunk function that takes `turn` is told about one call."""
+class ChunkCall:
+    """What a chunk function that takes `call` is told about one call."""
 
     seed: int = 0
     carry: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON to leave for the next call.
@@ -50,7 +51,7 @@ class NeedsTensorFlowError(TaskcacheError):
     """Raised by a known step for features that only seqio's own code can handle."""
 
 
-def spells(
+def register_chunk_version(
     original: Preprocessor, tokenizes: bool = False, appends_eos: bool = False
 ) -> Callable[[ChunkFunction], ChunkFunction]:
     """Declares that a chunk function does what a preprocessor does, with the same keywords."""
@@ -67,17 +68,17 @@ def spells(
 
 
 def chunk_step(function: ChunkFunction) -> Preprocessor:
-    """Makes a seqio preprocessor of a chunk function, which may take a `Turn` as `turn`."""
+    """Makes a seqio preprocessor of a chunk function, which may take a `ChunkCall` as `call`."""
     signature = inspect.signature(function)
-    seeded = "turn" in signature.parameters
+    seeded = "call" in signature.parameters
 
     def preprocessor(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         def apply(chunk: Chunk, seed: int) -> Chunk:
-            return function(chunk, *args, **kwargs, **({"turn": Turn(seed)} if seeded else {}))
+            return function(chunk, *args, **kwargs, **({"call": ChunkCall(seed)} if seeded else {}))
 
         return tf_data.map_chunks(dataset, apply, seeded)
 
-    _, *parameters = (p for p in signature.parameters.values() if p.name != "turn")
+    _, *parameters = (p for p in signature.parameters.values() if p.name != "call")
     dataset = inspect.Parameter("dataset", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     functools.update_wrapper(preprocessor, function)
     preprocessor.__signature__ = signature.replace(parameters=[dataset, *parameters])  # type: ignore[attr-defined]
@@ -108,7 +109,7 @@ def runs_like(wrapper: Preprocessor, step: Preprocessor) -> None:
     _WRAPPED[wrapper] = step
 
 
-def peel(step: Any) -> tuple[Any, dict[str, Any]]:
+def function_and_keywords(step: Any) -> tuple[Any, dict[str, Any]]:
     """A function and the keywords bound to it. A user's wrapper stays on: it may do anything."""
     keywords: dict[str, Any] = {}
     while type(step) is functools.partial and not step.args:
@@ -119,7 +120,7 @@ def peel(step: Any) -> tuple[Any, dict[str, Any]]:
 
 def chunk_function(step: Preprocessor) -> ChunkFunction | None:
     """The function behind a known step, without the step's keywords; None for a foreign step."""
-    function, _ = peel(step)
+    function, _ = function_and_keywords(step)
     return _KNOWN.get(function) if inspect.isfunction(function) else None
 
 
@@ -144,7 +145,7 @@ def is_plain_map(step: Preprocessor) -> bool:
 
 
 def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
-    function = peel(step)[0]
+    function = function_and_keywords(step)[0]
     while inspect.isfunction(function):
         yield function
         function = _WRAPPED.get(function)
@@ -152,24 +153,12 @@ def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
 
 def is_opaque(step: Preprocessor) -> bool:
     """Whether the step may read or drop any feature, and not only the output features."""
-    return chunk_function(step) is None or peel(step)[0] is seqio.preprocessors.rekey
+    return chunk_function(step) is None or function_and_keywords(step)[0] is seqio.preprocessors.rekey
 
 
 def may_filter(step: Preprocessor) -> bool:
     """Whether the step might leave no example."""
     return chunk_function(step) is None and not any(map(seqio_private.is_map, _layers(step)))
-
-
-def around_cache(task: seqio.Task) -> tuple[list[Preprocessor], list[Preprocessor]]:
-    """A task's steps before and after its cache. Without a cache, all come after."""
-    try:
-        steps = list(task.preprocessors)
-    except ValueError as error:
-        raise TaskcacheError(str(error)) from None
-    for index, step in enumerate(steps):
-        if isinstance(step, seqio.CacheDatasetPlaceholder):
-            return steps[:index], steps[index + 1 :]
-    return [], steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +183,7 @@ class Steps:
     @property
     def is_repeatable(self) -> bool:
         """Whether all the steps are known, and neither are random nor carry anything from chunk to chunk."""
-        return all(function and "turn" not in _parameters(function) for function in map(chunk_function, self.steps))
+        return all(function and "call" not in _parameters(function) for function in map(chunk_function, self.steps))
 
     def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
         """How many leading steps run on chunks of this schema, and the schema after them."""
@@ -203,7 +192,7 @@ class Steps:
             if function is None:
                 return index, chunk.schema
             try:
-                chunk = function(chunk, Turn())
+                chunk = function(chunk, ChunkCall())
             except NeedsTensorFlowError:
                 return index, chunk.schema
         return len(self), chunk.schema
@@ -224,7 +213,7 @@ class Steps:
             if function := self._chunk_functions[index]:
                 carry = dict((carried or {}).pop(str(index), {}))
                 try:
-                    chunk = function(chunk, Turn(step_seed, carry, last or carried is None))
+                    chunk = function(chunk, ChunkCall(step_seed, carry, last or carried is None))
                 except NeedsTensorFlowError:
                     pass
                 else:
@@ -263,7 +252,7 @@ class Steps:
                 try:
                     dataset = self._with_arguments(step)(dataset)
                 except TypeError as error:
-                    if "Dataset" in str(error):
+                    if may_filter(step):
                         error.add_note("A step gets a whole dataset. For one example, use @seqio.map_over_dataset.")
                     raise
         return dataset
@@ -275,7 +264,7 @@ class Steps:
         return is_matching and chunk_function(step) in _APPEND_EOS
 
     def _with_arguments(self, step: Any) -> Any:
-        function, keywords = peel(step)
+        function, keywords = function_and_keywords(step)
         if seqio_private.is_map(function):
             step = functools.partial(seqio_private.with_parallel_calls(function, tf_data.CALLS_IN_FLIGHT), **keywords)
         return seqio.utils.add_kwargs_to_transform(
@@ -287,23 +276,26 @@ class Steps:
         return {}
 
     @functools.cached_property
-    def _chunk_functions(self) -> list[Callable[[Chunk, Turn], Chunk] | None]:
+    def _chunk_functions(self) -> list[Callable[[Chunk, ChunkCall], Chunk] | None]:
         return [self._bind(step) for step in self.steps]
 
-    def _bind(self, step: Preprocessor) -> Callable[[Chunk, Turn], Chunk] | None:
+    def _bind(self, step: Preprocessor) -> Callable[[Chunk, ChunkCall], Chunk] | None:
         function = chunk_function(step)
         if function is None:
             return None
         takes = _parameters(function)
         offered = {"sequence_length": self.sequence_length, "output_features": self.output_features}
-        keywords = {**{name: value for name, value in offered.items() if name in takes}, **peel(step)[1]}
-        if "turn" in takes:
-            return lambda chunk, turn: function(chunk, turn=turn, **keywords)
-        return lambda chunk, turn: function(chunk, **keywords)
+        keywords = {
+            **{name: value for name, value in offered.items() if name in takes},
+            **function_and_keywords(step)[1],
+        }
+        if "call" in takes:
+            return lambda chunk, call: function(chunk, call=call, **keywords)
+        return lambda chunk, call: function(chunk, **keywords)
 
 
-def _with_seed(function: Callable[[Chunk, Turn], Chunk], chunk: Chunk, seed: int) -> Chunk:
-    return function(chunk, Turn(seed))
+def _with_seed(function: Callable[[Chunk, ChunkCall], Chunk], chunk: Chunk, seed: int) -> Chunk:
+    return function(chunk, ChunkCall(seed))
 
 
 @functools.cache

@@ -8,10 +8,17 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
-from tasks.preprocessors.steps import NeedsTensorFlowError, Preprocessor, chunk_function, chunk_step, spells
+from tasks.preprocessors.steps import (
+    NeedsTensorFlowError,
+    Preprocessor,
+    chunk_function,
+    chunk_step,
+    register_chunk_version,
+)
 from tasks.vocabularies import markers
 from tasks.vocabularies.batches import batch_encoder
 
@@ -23,7 +30,7 @@ PRETOKENIZED = "_pretokenized"
 TRIMMED = "\0trimmed"
 
 
-@spells(seqio.preprocessors.rekey)
+@register_chunk_version(seqio.preprocessors.rekey)
 def _rekey(chunk: Chunk, key_map: Mapping[str, str | None] | None = None) -> Chunk:
     if not key_map:
         return chunk
@@ -37,7 +44,7 @@ def _rekey(chunk: Chunk, key_map: Mapping[str, str | None] | None = None) -> Chu
     return pa.record_batch({new: columns[old] if old else blank for new, old in key_map.items()})
 
 
-@spells(seqio.preprocessors.tokenize, tokenizes=True)
+@register_chunk_version(seqio.preprocessors.tokenize, tokenizes=True)
 def _tokenize(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True, with_eos: bool = False) -> Chunk:
     changed = {}
     for name, column in chunks.columns_of(chunk).items():
@@ -55,17 +62,17 @@ def _tokenize(chunk: Chunk, output_features: Features, copy_pretokenized: bool =
     return chunks.with_columns(chunk, changed)
 
 
-@spells(seqio.preprocessors.tokenize_and_append_eos, tokenizes=True)
+@register_chunk_version(seqio.preprocessors.tokenize_and_append_eos, tokenizes=True)
 def _tokenize_and_append_eos(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True) -> Chunk:
     return _tokenize(chunk, output_features, copy_pretokenized, with_eos=True)
 
 
-@spells(seqio.preprocessors.append_eos, appends_eos=True)
+@register_chunk_version(seqio.preprocessors.append_eos, appends_eos=True)
 def _append_eos(chunk: Chunk, output_features: Features) -> Chunk:
     return _append_eos_after_trim(chunk, output_features, None)
 
 
-@spells(seqio.preprocessors.append_eos_after_trim, appends_eos=True)
+@register_chunk_version(seqio.preprocessors.append_eos_after_trim, appends_eos=True)
 def _append_eos_after_trim(chunk: Chunk, output_features: Features, sequence_length: Lengths = None) -> Chunk:
     for name in chunk.schema.names:
         if name in output_features and output_features[name].add_eos:
@@ -76,12 +83,13 @@ def _append_eos_after_trim(chunk: Chunk, output_features: Features, sequence_len
     return chunk
 
 
+@stable_name("trim")
 def trim(dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths) -> tf.data.Dataset:
     """The step that ends every task in seqio: cuts each output feature to its length."""
     return seqio.utils.trim_dataset(dataset, sequence_length, output_features)
 
 
-@spells(trim)
+@register_chunk_version(trim)
 def _trim(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
     for field in chunk.schema:
         length = (sequence_length or {}).get(field.name)
@@ -97,11 +105,12 @@ def count_trimmed(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset
 
 
-@spells(count_trimmed)
+@register_chunk_version(count_trimmed)
 def _count_trimmed(chunk: Chunk) -> Chunk:
     return chunks.with_columns(chunk, {TRIMMED: pa.array(np.zeros(chunk.num_rows, np.int64))})
 
 
+@stable_name("tokenize_text")
 def tokenize_text(
     dataset: tf.data.Dataset, output_features: Features, copy_pretokenized: bool = True
 ) -> tf.data.Dataset:
@@ -110,7 +119,7 @@ def tokenize_text(
     return seqio.preprocessors.tokenize(dataset, _to_tokenize(output_features, texts), copy_pretokenized)
 
 
-@spells(tokenize_text, tokenizes=True)
+@register_chunk_version(tokenize_text, tokenizes=True)
 def _tokenize_text(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True) -> Chunk:
     texts = [field.name for field in chunk.schema if chunks.shape_of(field.type)[1] == chunks.TEXT]
     return _tokenize(chunk, _to_tokenize(output_features, texts), copy_pretokenized)
@@ -125,6 +134,7 @@ def _to_tokenize(output_features: Features, texts: list[str]) -> Features:
 
 
 @chunk_step
+@stable_name("split_long")
 def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "targets") -> Chunk:
     """Cuts a long example into several of at most `sequence_length[feature]` tokens, losing none.
 
@@ -153,6 +163,7 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
     return pa.record_batch(columns)
 
 
+@stable_name("append_eos_and_fit")
 def append_eos_and_fit(
     dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths = None
 ) -> tf.data.Dataset:
@@ -162,7 +173,7 @@ def append_eos_and_fit(
     return seqio.preprocessors.append_eos_after_trim(dataset, output_features, sequence_length)
 
 
-@spells(append_eos_and_fit, appends_eos=True)
+@register_chunk_version(append_eos_and_fit, appends_eos=True)
 def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
     if _is_targets_only(output_features, chunk.schema.names, sequence_length):
         return inspect.unwrap(split_long)(_append_eos(chunk, output_features), sequence_length)

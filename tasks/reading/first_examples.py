@@ -7,8 +7,11 @@ import numpy as np
 import pyarrow.compute as pc
 import seqio
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.vocabularies.hugging_face import HuggingFace
 
@@ -26,7 +29,7 @@ def undecided_vocabularies(features: Mapping[str, seqio.Feature]) -> dict[str, H
     }
 
 
-def check_special_tokens(task: seqio.Task, split: str, texts: Iterable[Chunk]) -> None:
+def check_special_tokens(task: TaskDescription, split: str, texts: Iterable[Chunk]) -> None:
     """`texts` are the split's examples in order, as they reach the tokenizer."""
     sample = _first(texts)
     if sample is None:
@@ -49,10 +52,12 @@ def check_special_tokens(task: seqio.Task, split: str, texts: Iterable[Chunk]) -
         if holds_one.mean() > _MOST_SHARE:
             commonest = spellings.most_common(1)[0][0].decode()
             raise TaskcacheError(
-                f"Task '{task.name}', split '{split}': {holds_one.sum():,} of the first"
-                f" {sample.num_rows:,} examples spell a special token, such as {commonest!r}.\n"
-                f"If that stands for the token, give tasks.vocabulary({vocabulary.name!r},"
-                ' special_tokens="match"). If it is ordinary text, give special_tokens="text".'
+                f"{holds_one.sum():,} of the first {sample.num_rows:,} examples spell a special"
+                f" token, such as {commonest!r}.",
+                remedy=f"If that stands for the token, give tasks.vocabulary({vocabulary.name!r},"
+                ' special_tokens="match"). If it is ordinary text, give special_tokens="text".',
+                task=task.name,
+                split=split,
             )
 
 

@@ -11,8 +11,11 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, formatted_tensors, randomness, seqio_private, tf_data, tf_specs
-from tasks.cache import lookup
+from tasks.bridge import formatted_tensors, seqio_private, tf_data, tf_specs
+from tasks.bridge.descriptions import (
+    TaskDescription,
+)
+from tasks.core import chunks, randomness
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
@@ -21,6 +24,7 @@ from tasks.reading import first_examples
 from tasks.reading.streams import DatasetStream, no_examples, open_windows
 from tasks.reading.windows import TINY_BYTES, Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
 from tasks.sources.base import FileSource
+from tasks.staleness import checks
 
 _PIECE_BYTES = 256 << 10
 _IN_MEMORY_EXAMPLES = 10_000
@@ -70,32 +74,31 @@ class Request:
 class Pipeline:
     """One task's way from its cache or source to finished examples."""
 
-    def __init__(self, task: seqio.Task, request: Request, from_task: bool = False) -> None:
+    def __init__(self, task: TaskDescription, request: Request, from_task: bool = False) -> None:
         """`from_task` says that the task's own `get_dataset` is the caller, and must not be called back."""
         self.task, self.request = task, request
         # A subclass that changes how it is read must be asked for its examples.
-        overridden = type(task).get_dataset.__module__ not in (seqio.Task.__module__, "tasks.task")
-        self._asks_task = not from_task and (overridden or seqio_private.overrides_reading(task))
+        self._asks_task = not from_task and (task.has_own_get_dataset or task.has_own_reading)
         self._use_cached = request.use_cached and task.supports_caching
         if task.requires_caching and not request.use_cached and not request.is_preview:
-            raise TaskcacheError(f"Task '{task.name}' requires caching, but was called with use_cached=False.")
+            raise TaskcacheError("It requires caching, but was called with use_cached=False.", task=task.name)
         if request.shuffle and task.shuffle_buffer_size is None and not task.source.performs_internal_shuffling:
-            raise TaskcacheError(f"Shuffling is disallowed for Task '{task.name}': its shuffle_buffer_size is None.")
+            raise TaskcacheError("Shuffling is disallowed: its shuffle_buffer_size is None.", task=task.name)
         self._buffer = task.shuffle_buffer_size and (request.shuffle_buffer_size or task.shuffle_buffer_size)
-        self._before, self._after = step_kinds.around_cache(task)
+        self._before, self._after = list(task.steps_before_cache), list(task.steps_after_cache)
         if request.trim and request.sequence_length:
             self._after.append(tokens.trim)
         if request.stops_at_tokenizer:
             kept = [*itertools.takewhile(_is_no_tokenizer, [*self._before, *self._after])]
             self._before, self._after = kept[: len(self._before)], kept[len(self._before) :]
         self._shuffle = request.shuffle
-        self.cache = lookup.require(task) if self._use_cached and not self._asks_task else None
+        self.cache = checks.require(task) if self._use_cached and not self._asks_task else None
         # As in seqio, a function may serve splits that it does not list.
         lists_splits = not isinstance(task.source, seqio.FunctionDataSource)
         if self.cache is None and lists_splits and request.split not in task.splits:
             splits = list(task.splits)
             raise TaskcacheError(
-                f"Task '{task.name}' has no split '{request.split}', only {splits}.{suggestion(request.split, splits)}"
+                f"It has no split '{request.split}', only {splits}.{suggestion(request.split, splits)}", task=task.name
             )
         if self.cache is None and isinstance(task.source, FileSource):
             self._shuffle = task.source.shuffles(request.split, request.shuffle)
@@ -134,7 +137,9 @@ class Pipeline:
             dataset, keep = self._examples(seed, len(last), for_stream=True), self.request.keep
             if keep is not None and not all(map(tf_specs.is_chunkable, dataset.element_spec.values())):
                 kept = {*keep, *self.task.output_features}
-                dataset = dataset.map(tf_data.plain(lambda example: {k: v for k, v in example.items() if k in kept}))
+                dataset = dataset.map(
+                    tf_data.without_autograph(lambda example: {k: v for k, v in example.items() if k in kept})
+                )
             return DatasetStream(dataset, state, self._steps([tokens.count_trimmed, *reversed(last)]))
         steps = self.counting_steps() if self.request.count_trimmed else self.steps
         return self._window_stream(steps, self.request.num_epochs, seed, state)
@@ -159,7 +164,7 @@ class Pipeline:
         """
         task, request = self.task, self.request
         if self._asks_task:
-            return task.get_dataset(
+            return task.original.get_dataset(
                 request.sequence_length,
                 split=request.split,
                 use_cached=request.use_cached,
@@ -182,9 +187,14 @@ class Pipeline:
 
     def validate(self, spec: Mapping[str, tf.TypeSpec]) -> None:
         """Raises unless examples of this spec have the task's output features."""
-        seqio_private.validate(self.task, spec)
-        if check := getattr(self.task, "check_default_features", None):
-            check(spec)
+        task = self.task
+        seqio_private.validate(task.original, spec)
+        if task.has_default_features and "inputs" in spec and "inputs" not in task.output_features:
+            raise TaskcacheError(
+                "Its preprocessors make 'inputs' after tokenizing.",
+                remedy="Give the task output_features=['inputs', 'targets'].",
+                task=task.name,
+            )
 
     def _steps(self, steps: list[step_kinds.Preprocessor]) -> Steps:
         return Steps(steps, self.task.output_features, self.request.sequence_length)
@@ -204,7 +214,7 @@ class Pipeline:
         on_source = self._steps(self._before if task.supports_caching else self._after)
         if not isinstance(source, FileSource) or not on_source.per_example or self._asks_task:
             return None
-        files = source.files(request.split)
+        files = source.find_files(request.split)
         return PieceWindows(
             source.pieces(files, _PIECE_BYTES),
             sum(file.size for file in files),
@@ -274,13 +284,13 @@ class Pipeline:
             raise no_examples(self.task.name)
 
 
-def check_special_tokens(task: seqio.Task, request: Request) -> None:
+def check_special_tokens(task: TaskDescription, request: Request) -> None:
     """Raises if the split's first examples need the user to choose `special_tokens=`."""
     if first_examples.undecided_vocabularies(task.output_features):
         first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
 
 
-def texts_in_order(task: seqio.Task, request: Request) -> Iterator[chunks.Chunk]:
+def texts_in_order(task: TaskDescription, request: Request) -> Iterator[chunks.Chunk]:
     """One pass over a whole split, as it reaches the tokenizer."""
     in_order = Request(
         request.sequence_length,

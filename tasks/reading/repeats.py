@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks, randomness
-from tasks.chunks import Chunk
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.preprocessors.steps import Steps, is_opaque
 from tasks.reading.windows import Windows
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tasks import chunks, randomness, tf_data
-from tasks.chunks import Chunk
+from tasks.bridge import tf_data
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
@@ -21,7 +22,7 @@ _FOREIGN_JOIN, _KNOWN_JOIN = (2048, 1 << 20), (32, 32 << 10)
 
 def no_examples(task: str) -> TaskcacheError:
     """The error that takes the place of an endless wait."""
-    return TaskcacheError(f"Task '{task}' gives no examples: its source is empty, or its preprocessors drop them all.")
+    return TaskcacheError("It gives no examples: its source is empty, or its preprocessors drop them all.", task=task)
 
 
 def open_windows(

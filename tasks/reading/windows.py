@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks, randomness
 from tasks.cache.folder import Cache
-from tasks.chunks import Chunk
+from tasks.core import chunks, randomness
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 
 WINDOW_BYTES = 2 << 20

@@ -5,7 +5,6 @@ import html
 import io
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import matplotlib
 import numpy as np
@@ -13,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-if TYPE_CHECKING:
-    from tasks.reporting.report import Report, TaskFigures
+from tasks.reporting.figures import Figures, TaskFigures
 
 _CHARTED_TASKS = 40
 _BLUE, _GREY, _RED = "#2b6cb0", "#b8c2cc", "#c53030"
@@ -28,7 +26,7 @@ _STYLE = """
 """
 
 
-def document(report: "Report") -> str:
+def document(report: Figures) -> str:
     """A whole page."""
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>'
@@ -37,7 +35,7 @@ def document(report: "Report") -> str:
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
 
 
-def fragment(report: "Report") -> str:
+def fragment(report: Figures) -> str:
     """The page's content."""
     header, rows = report.table()
     shown = [column for column in range(len(header)) if any(row[column] for row in rows)]
@@ -59,7 +57,7 @@ def fragment(report: "Report") -> str:
     )
 
 
-def _charts(report: "Report") -> Iterator[Axes]:
+def _charts(report: Figures) -> Iterator[Axes]:
     tasks = sorted(report.tasks, key=lambda task: -task.token_share)[:_CHARTED_TASKS]
     rows = np.arange(len(tasks))
     total = sum(task.tokens or 0 for task in report.tasks) or 1
@@ -88,7 +86,7 @@ def _charts(report: "Report") -> Iterator[Axes]:
         yield axes
 
 
-def _axes(title: str, tasks: list["TaskFigures"]) -> Axes:
+def _axes(title: str, tasks: list[TaskFigures]) -> Axes:
     axes = Figure(figsize=(6, 1.2 + 0.2 * max(len(tasks), 6)), layout="constrained").subplots()
     axes.set_title(title, loc="left")
     axes.set_yticks(range(len(tasks)), [task.name if len(task.name) <= 32 else "…" + task.name[-31:] for task in tasks])

@@ -1,61 +1,32 @@
 """The plan of a mixture, in the figures that a person checks."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-import seqio
 
-from tasks import randomness, registry, tables
 from tasks.batching import arrangement
-from tasks.cache import lookup, stats
+from tasks.bridge.descriptions import (
+    TaskDescription,
+    TaskOrMixture,
+    describe,
+)
+from tasks.cache import stats
+from tasks.core import randomness
+from tasks.defining import registry
 from tasks.errors import TaskcacheError
-from tasks.mixing import features, rates, tree
+from tasks.mixing import features, rates
 from tasks.mixing.plan import Plan, Planner
 from tasks.reading.pipeline import Request
+from tasks.reporting.figures import MANY_EPOCHS, Figures, TaskFigures
+from tasks.staleness import checks
 
-# Muennighoff et al. 2023 (arXiv:2305.16264) find up to four epochs almost as good as new data.
-MANY_EPOCHS = 4
 _FILL_EXAMPLES = 8192
 
 
-@dataclasses.dataclass(frozen=True)
-class TaskFigures:
-    """One task. A figure that cannot be known is None."""
-
-    name: str
-    examples: int | None  # These three as cached.
-    tokens: int | None
-    characters: int | None
-    example_share: float  # These three as delivered.
-    token_share: float
-    character_share: float | None
-    epochs: float | None
-    trimmed_share: float  # Of the task's tokens.
-    trimmed_tokens: float | None  # Over the whole budget.
-    unknown_share: float | None
-    repeated: bool
-    lengths: dict[str, list[int]]  # By feature, a histogram with a bin for each power of two from 1.
-
-
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """`str` gives a table, `to_json` the same for scripts, and `to_html` a page. A notebook shows the page."""
-
-    name: str
-    split: str
-    sequence_length: dict[str, int]
-    budget: float | None
-    tasks: list[TaskFigures]
-    packed_fill: float
-    padded_fill: float
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain dicts, lists and numbers."""
-        return dataclasses.asdict(self)
+class Report(Figures):
+    """The figures, which `to_html` and a notebook also show as a page."""
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -68,38 +39,9 @@ class Report:
 
         return page.fragment(self)
 
-    @property
-    def heading(self) -> str:
-        """What the figures are for."""
-        lengths = ", ".join(f"{name} {length:,}" for name, length in self.sequence_length.items())
-        return f"Split '{self.split}', lengths {lengths}" + (f", {self.budget:,.0f} tokens" if self.budget else "")
-
-    @property
-    def fill(self) -> str:
-        """A sentence on how full rows will be."""
-        return f"Rows will be {self.packed_fill:.1%} full if a Loader packs them, and {self.padded_fill:.1%} if not."
-
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """The header and the cells."""
-        header = "task,examples,tokens,characters,% examples,% tokens,% characters,epochs,trimmed,unknown,note"
-        return header.split(","), [
-            [
-                task.name,
-                *map(tables.number, (task.examples, task.tokens, task.characters)),
-                *map(tables.percent, (task.example_share, task.token_share, task.character_share)),
-                "" if task.epochs is None else f"{task.epochs:,.2f}",
-                *map(tables.percent, (task.trimmed_share, task.unknown_share)),
-                f"repeated over {MANY_EPOCHS} times" if task.repeated else "",
-            ]
-            for task in self.tasks
-        ]
-
-    def __str__(self) -> str:
-        return f"{self.name}\n{self.heading}\n\n{tables.table(*self.table(), left=(0, 10))}\n\n{self.fill}"
-
 
 def report(
-    mixture: str | tree.Provider, sequence_length: Mapping[str, int], budget: float | None = None, split: str = "train"
+    mixture: str | TaskOrMixture, sequence_length: Mapping[str, int], budget: float | None = None, split: str = "train"
 ) -> Report:
     """What training on a mixture or task will deliver. It reads stats, indexes, and at most a small sample.
 
@@ -109,7 +51,7 @@ def report(
         budget: how many tokens training will take, on all hosts together. Epochs need it.
         split: the split to be read.
     """
-    provider = registry.get(mixture)
+    provider = describe(registry.get(mixture))
     if budget is not None and not 0 < budget < math.inf:
         raise TaskcacheError(f"budget must be a number of tokens above 0, but is {budget!r}.")
     planner = Planner(Request(sequence_length, split))
@@ -166,10 +108,10 @@ def _drawn(name: str, planner: Planner, plan: Plan, budget: float | None) -> dic
     return drawn
 
 
-def _cached(task: seqio.Task, split: str) -> tuple[tuple[int | None, int | None, int | None], float | None]:
+def _cached(task: TaskDescription, split: str) -> tuple[tuple[int | None, int | None, int | None], float | None]:
     try:
-        cache = lookup.require(task)
-    except lookup.NotCachedError:
+        cache = checks.require(task)
+    except checks.NotCachedError:
         return (None, None, None), None
     return stats.sizes(task.output_features, cache.stats(split)), cache.unknown_share(split)
 

@@ -4,9 +4,8 @@ import abc
 import collections
 import dataclasses
 import functools
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +13,16 @@ import seqio
 import tensorflow as tf
 from absl import logging
 
-from tasks import chunks, randomness, tf_data
-from tasks.chunks import Chunk
-from tasks.definition import Definition
+from tasks.bridge import tf_data
+from tasks.core import randomness
+from tasks.core.chunks import Chunk
+from tasks.core.definition import Definition
+from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import files as file_access
+from tasks.sources import holdouts
 from tasks.sources.files import File, Files, Path
 from tasks.sources.stream import PieceStream
-from tasks.splits import is_training
-
-HoldoutKey = str | Sequence[str] | None
 
 _PIECE_BYTES = 1 << 20
 
@@ -50,28 +49,33 @@ class BadRows:
         self.count += 1
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class FileSource(Definition, seqio.DataSource):
-    """A source whose files are cut into pieces, each read as chunks."""
+    """A source whose files are cut into pieces, each read as chunks.
+
+    Args:
+        folder: where relative globs start; by default, the working folder.
+        holdout: `{split: fraction}` to set aside from "train", by a hash of each example.
+        holdout_key: the features that are hashed; by default `inputs` and `targets`, or else all.
+        on_bad_row: "error", or "skip" to leave out and count the rows that cannot be read.
+    """
+
+    folder: Path | None = None
+    holdout: Mapping[str, float] | None = None
+    holdout_key: str | Sequence[str] | None = None
+    on_bad_row: str = "error"
 
     # Whether reading runs the user's Python, which needs processes to use several cores.
-    runs_python = False
+    runs_python: ClassVar[bool] = False
 
-    def __init__(
-        self,
-        files: Files,
-        folder: Path | None,
-        holdout: Mapping[str, float] | None,
-        on_bad_row: str,
-        holdout_key: HoldoutKey,
-    ) -> None:
-        self.globs = file_access.globs_by_split(files, folder)
-        if on_bad_row not in ("error", "skip"):
-            raise TaskcacheError(f"on_bad_row must be 'error' or 'skip', but is {on_bad_row!r}.")
-        self.on_bad_row = on_bad_row
-        self._hash_ranges = _hash_ranges(holdout, self.globs)
-        self._holdout_key = [holdout_key] if isinstance(holdout_key, str) else holdout_key
-        if holdout_key is not None and not (holdout and self._holdout_key):
+    def _define_splits(self, files: Files) -> None:
+        """Each subclass calls this when it is constructed."""
+        if self.on_bad_row not in ("error", "skip"):
+            raise TaskcacheError(f"on_bad_row must be 'error' or 'skip', but is {self.on_bad_row!r}.")
+        if self.holdout_key is not None and not (self.holdout and self.holdout_key):
             raise TaskcacheError("holdout_key needs a holdout, and at least one feature.")
+        self.globs = file_access.globs_by_split(files, self.folder)
+        self._hash_ranges = holdouts.hash_ranges(self.holdout, self.globs)
         self._are_splits_apart = False
         self._whole = self  # The source that `with_paths` took these files from.
         seqio.DataSource.__init__(self, dict.fromkeys([*self.globs, *self._hash_ranges]))
@@ -97,22 +101,10 @@ class FileSource(Definition, seqio.DataSource):
     def _over(self, files: Mapping[str, str]) -> Self:
         return self.replace(files=files, folder=None)
 
-    @property
-    def holds_out(self) -> bool:
-        """Whether some splits are cut from the training files."""
-        return bool(self._hash_ranges)
-
     @functools.cached_property
     def holdout_features(self) -> list[str]:
         """The features whose hash decides an example's split."""
-        names = self.schema.names
-        for name in self._holdout_key or ():
-            if name not in names:
-                raise TaskcacheError(
-                    f"holdout_key names '{name}', and the features are {names}.{suggestion(name, names)}"
-                )
-        # An id or a date would put copies of one text on both sides.
-        return sorted(self._holdout_key or {"inputs", "targets"}.intersection(names) or names)
+        return holdouts.key_features(self.holdout_key, self.schema.names)
 
     def shuffles(self, split: str, asked: bool) -> bool:
         """Whether an uncached read is shuffled, given what its caller asked for."""
@@ -132,7 +124,7 @@ class FileSource(Definition, seqio.DataSource):
         """The globs of the files that hold the split's examples."""
         return self.globs_of(split)
 
-    def files(self, split: str) -> list[File]:
+    def find_files(self, split: str) -> list[File]:
         """The split's files as they are now."""
         self._whole.check_splits_are_apart()
         return file_access.find(self.data_globs(split))
@@ -165,7 +157,7 @@ class FileSource(Definition, seqio.DataSource):
         for chunk in self._read(self._stored_in(split), piece, bad_rows):
             if split in self._hash_ranges:
                 low, high = self._hash_ranges[split]
-                place = _hash_places(chunk.select(self.holdout_features))
+                place = holdouts.hash_places(chunk.select(self.holdout_features))
                 chunk = chunk.filter((low <= place) & (place < high))
             if chunk.num_rows:
                 yield chunk
@@ -182,7 +174,7 @@ class FileSource(Definition, seqio.DataSource):
         return True
 
     def list_shards(self, split: str) -> list[str]:
-        return [file.path for file in self.files(split)]
+        return [file.path for file in self.find_files(split)]
 
     def get_dataset(
         self,
@@ -224,7 +216,7 @@ class FileSource(Definition, seqio.DataSource):
         self, split: str, shard_info: seqio.ShardInfo | None
     ) -> tuple[list[File], tuple[int, int] | None]:
         """A host's files; and if hosts outnumber files, the arguments of `Dataset.shard`."""
-        files = self.files(split)
+        files = self.find_files(split)
         host, hosts = (shard_info.index, shard_info.num_shards) if shard_info else (0, 1)
         return (files[host::hosts], None) if len(files) >= hosts else (files, (hosts, host))
 
@@ -237,33 +229,3 @@ def cut_bytes(file: File, size: int) -> list[Piece]:
     count = max(1, -(-file.size // size))
     bounds = [file.size * i // count for i in range(count + 1)]
     return [Piece(file, stop - start, (start, stop)) for start, stop in zip(bounds, bounds[1:], strict=False)]
-
-
-def _hash_ranges(holdout: Mapping[str, float] | None, globs: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
-    """The part of [0, 1) that each split takes of the training files."""
-    if not holdout:
-        return {}
-    if not isinstance(holdout, Mapping) or not all(isinstance(part, float) and part > 0 for part in holdout.values()):
-        raise TaskcacheError(f"holdout must map splits to fractions, as {{'validation': 0.01}}, but is {holdout!r}.")
-    if sum(holdout.values()) >= 1:
-        raise TaskcacheError(f"holdout={holdout} leaves nothing for training.")
-    if "train" not in globs or set(holdout) & set(globs):
-        raise TaskcacheError(
-            f"holdout={holdout} must name new splits, to be cut from 'train'; `files` has {list(globs)}."
-        )
-    # Sorted, so that the order in which they are written does not move examples between splits.
-    names = sorted(holdout, reverse=True)
-    bounds = [0.0, *np.cumsum([holdout[name] for name in names]).tolist(), 1.0]
-    return dict(zip([*names, "train"], zip(bounds, bounds[1:], strict=False), strict=True))
-
-
-def _hash_places(chunk: Chunk) -> np.ndarray:
-    """Each example's place in [0, 1), by its content alone: copies fall on the same side."""
-
-    def mix(hashes: np.ndarray, name: str) -> np.ndarray:
-        values = chunk.column(name).to_pylist()
-        texts = values if chunk.schema.field(name).type == chunks.TEXT else (repr(v).encode() for v in values)
-        return randomness.scramble(hashes + np.fromiter(map(zlib.crc32, texts), np.uint64, len(values)))
-
-    hashes = functools.reduce(mix, sorted(chunk.schema.names), np.ones(chunk.num_rows, np.uint64))
-    return (hashes >> np.uint64(11)) / 2.0**53

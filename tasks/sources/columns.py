@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 
 ColumnsArgument = Mapping[str, str] | Sequence[str] | None

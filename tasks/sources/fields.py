@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
+from tasks.core import chunks
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.sources import lines
 
@@ -21,6 +22,7 @@ class BadValueError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
+@stable_name("InputType")
 class InputType:
     """One of `tasks.input_types`."""
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 import fsspec
 import pyarrow as pa
 
-from tasks.errors import PassingError, TaskcacheError
+from tasks.errors import TaskcacheError, TransientError
 
 Path = str | os.PathLike[str]
 Globs = Path | Sequence[Path]
@@ -144,4 +144,4 @@ def explained(path: str) -> Iterator[None]:
     except TaskcacheError:
         raise
     except (OSError, ImportError, ValueError) as error:
-        raise PassingError(f"Cannot read '{path}': {error}") from None
+        raise TransientError(f"Cannot read '{path}': {error}") from None

@@ -1,20 +1,22 @@
 """Files with one JSON object on each line."""
 
+import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
+from tasks.core.stable_names import stable_name
 from tasks.errors import nearest
 from tasks.sources import lines
-from tasks.sources.base import BadRows, HoldoutKey, Piece
+from tasks.sources.base import BadRows, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow, follow_column
-from tasks.sources.files import Files, Path
+from tasks.sources.files import Files
 from tasks.sources.text import LineSource
 
 # Numbers stay as they are written.
@@ -22,42 +24,39 @@ _AS_WRITTEN = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=la
 _ARROW_TYPES = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+@stable_name("JsonLines")
 class JsonLines(LineSource):
     """JSON Lines. A number or a boolean becomes its text.
 
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
         columns: `{feature: key or format string}`. A dotted name such as "answers.text.0" reaches inside.
-        folder, encoding, holdout, holdout_key, on_bad_row: as for `Text`.
+        encoding: the files' encoding.
+        folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
-    def __init__(
-        self,
-        files: Files,
-        columns: ColumnsArgument = None,
-        *,
-        folder: Path | None = None,
-        encoding: str = "utf-8",
-        holdout: Mapping[str, float] | None = None,
-        holdout_key: HoldoutKey = None,
-        on_bad_row: str = "error",
-    ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
-        self.columns, self.encoding = Columns(columns), lines.canonical(encoding)
+    files: Files
+    columns: ColumnsArgument = None
+
+    def __post_init__(self) -> None:
+        self._define_splits(self.files)
+        self._columns = Columns(self.columns)
+        self.encoding = lines.canonical(self.encoding)
 
     @property
     def schema(self) -> pa.Schema:
-        return self.columns.schema
+        return self._columns.schema
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         for block in self._blocks(piece):
-            yield self.columns.chunk(self._at_once(block.data) or self._line_by_line(block, bad_rows))
+            yield self._columns.chunk(self._at_once(block.data) or self._line_by_line(block, bad_rows))
 
     def _at_once(self, data: bytes) -> dict[str, pa.Array] | None:
         """Arrow's parse, if every line is flawless and typed like the first."""
         rows = [row for row in data.split(b"\n") if row and not row.isspace()]
         try:
-            kind = _type_of(json.loads(rows[0]), self.columns.names)
+            kind = _type_of(json.loads(rows[0]), self._columns.names)
             options = pyarrow.json.ParseOptions(
                 explicit_schema=pa.schema(list(kind)), unexpected_field_behavior="ignore"
             )
@@ -66,7 +65,7 @@ class JsonLines(LineSource):
             if not all(row.startswith(b"{") for row in rows) or not lines.decodes(data):
                 return None
             table = pyarrow.json.read_json(pa.BufferReader(data), reading, options)
-            cells = {name: follow_column(table, name) for name in self.columns.names}
+            cells = {name: follow_column(table, name) for name in self._columns.names}
             for column in cells.values():
                 column.validate(full=True)
                 if column.null_count or len(column) != len(rows):
@@ -85,7 +84,7 @@ class JsonLines(LineSource):
                     rows.append(self._cells(row))
             except _BadLineError as error:
                 bad_rows.add(block.place(index), str(error))
-        return {name: pa.array([row[i] for row in rows], chunks.TEXT) for i, name in enumerate(self.columns.names)}
+        return {name: pa.array([row[i] for row in rows], chunks.TEXT) for i, name in enumerate(self._columns.names)}
 
     def _cells(self, row: bytes) -> list[bytes]:
         try:
@@ -98,7 +97,7 @@ class JsonLines(LineSource):
             raise _BadLineError("the JSON is nested too deeply") from None
         if not isinstance(record, dict):
             raise _BadLineError("the line is not a JSON object; JSON Lines has one object on each line")
-        return [_text(record, name) for name in self.columns.names]
+        return [_text(record, name) for name in self._columns.names]
 
 
 class _BadLineError(Exception):

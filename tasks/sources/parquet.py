@@ -1,51 +1,49 @@
 """Parquet files, cut at their row groups."""
 
 import contextlib
+import dataclasses
 import functools
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import files as file_access
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece
+from tasks.sources.base import BadRows, FileSource, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow_column
-from tasks.sources.files import File, Files, Path
+from tasks.sources.files import File, Files
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+@stable_name("Parquet")
 class Parquet(FileSource):
     """Parquet. A value that is not text, such as a number, becomes its text.
 
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
         columns: `{feature: column or format string}`. A dotted name such as "answers.text.0" reaches inside.
-        folder, holdout, holdout_key, on_bad_row: as for `Text`.
+        folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
-    def __init__(
-        self,
-        files: Files,
-        columns: ColumnsArgument = None,
-        *,
-        folder: Path | None = None,
-        holdout: Mapping[str, float] | None = None,
-        holdout_key: HoldoutKey = None,
-        on_bad_row: str = "error",
-    ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
-        self.columns = Columns(columns)
+    files: Files
+    columns: ColumnsArgument = None
+
+    def __post_init__(self) -> None:
+        self._define_splits(self.files)
+        self._columns = Columns(self.columns)
 
     @property
     def schema(self) -> pa.Schema:
-        return self.columns.schema
+        return self._columns.schema
 
     def _cut(self, file: File, size: int) -> list[Piece]:
         if file.compression or file.size <= size:
@@ -60,7 +58,9 @@ class Parquet(FileSource):
         path = piece.file.path
         with _opened(piece.file) as parquet:
             present = parquet.schema_arrow.names
-            wanted = list(dict.fromkeys(name if name in present else name.split(".")[0] for name in self.columns.names))
+            wanted = list(
+                dict.fromkeys(name if name in present else name.split(".")[0] for name in self._columns.names)
+            )
             for name in wanted:
                 if name not in present:
                     raise TaskcacheError(f"{path} has no column '{name}', only {present}.{suggestion(name, present)}")
@@ -78,7 +78,7 @@ class Parquet(FileSource):
                     row += batch.num_rows
 
     def _chunk(self, path: str, batch: Chunk, first_row: int, bad_rows: BadRows) -> Chunk:
-        cells = {name: _texts(path, batch, name) for name in self.columns.names}
+        cells = {name: _texts(path, batch, name) for name in self._columns.names}
         causes: dict[int, str] = {}
         for name, column in cells.items():
             if (pc.max(pc.binary_length(column)).as_py() or 0) > lines.MAX_EXAMPLE_BYTES:
@@ -92,7 +92,7 @@ class Parquet(FileSource):
         if causes:
             good = np.setdiff1d(np.arange(batch.num_rows), list(causes))
             cells = {name: column.take(good) for name, column in cells.items()}
-        return self.columns.chunk(cells)
+        return self._columns.chunk(cells)
 
 
 def _texts(path: str, batch: Chunk, name: str) -> pa.Array:

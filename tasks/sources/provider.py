@@ -15,20 +15,22 @@ from typing import Any, Self
 import gin
 import pyarrow as pa
 
-from tasks.chunks import Chunk
+from tasks.core.chunks import Chunk
+from tasks.core.splits import is_training
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.sources import files as file_access
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece
+from tasks.sources.base import BadRows, FileSource, Piece
 from tasks.sources.fields import VALUES, BadValueError, InputType
-from tasks.sources.files import Files, Path
-from tasks.splits import is_training
+from tasks.sources.files import Files
 
 _CHUNK_ROWS = 512
 _HOOK_LOCK = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
+@stable_name("Generator")
 class Generator:
     """What `provider` makes of a function. Calling it calls the function."""
 
@@ -71,6 +73,8 @@ def provider(
     return lambda function: Generator(function, declared, init_hook, should_shuffle, pool_size, keep_in_memory)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+@stable_name("Provider")
 class Provider(FileSource):
     """Runs a `tasks.provider` on each file.
 
@@ -79,42 +83,28 @@ class Provider(FileSource):
         files: `{split: glob or list of globs}`; a bare glob means "train".
         args: keywords for `init_hook`, which are also attributes of `settings`; or `{split: keywords}`.
         file_list: like `files`, but each names a text file with one path on each line, relative to that file.
-        folder, holdout, holdout_key, on_bad_row: as for `Text`.
+        folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
-    runs_python = True
-    gin_scope: list[str] | None = None  # Set by `tasks.load`, for the configurables that the generator calls.
+    generator: Generator | str | Mapping[str, Generator | str]
+    files: Files | None = None
+    args: Mapping[str, Any] | None = None
+    _: dataclasses.KW_ONLY
+    file_list: Files | None = None
 
-    def __init__(
-        self,
-        generator: Generator | str | Mapping[str, Generator | str],
-        files: Files | None = None,
-        args: Mapping[str, Any] | None = None,
-        *,
-        file_list: Files | None = None,
-        folder: Path | None = None,
-        holdout: Mapping[str, float] | None = None,
-        holdout_key: HoldoutKey = None,
-        on_bad_row: str = "error",
-    ) -> None:
-        direct, listed = ({} if given is None else file_access.globs_by_split(given) for given in (files, file_list))
+    runs_python = True
+
+    def __post_init__(self) -> None:
+        direct = {} if self.files is None else file_access.globs_by_split(self.files)
+        listed = {} if self.file_list is None else file_access.globs_by_split(self.file_list)
         if not (direct or listed) or direct.keys() & listed.keys():
             raise TaskcacheError("A Provider needs either files or file_list for each split.")
-        super().__init__({**direct, **listed}, folder, holdout, on_bad_row, holdout_key)
+        self._define_splits({**direct, **listed})
         self._listed = set(listed)
-        self._generators = generator if isinstance(generator, Mapping) else dict.fromkeys(self.globs, generator)
-        if self._generators.keys() != self.globs.keys():
-            raise TaskcacheError(
-                f"There are generators for {list(self._generators)}, and files for {list(self.globs)}."
-            )
-        args = args or {}
-        if not any(name in self.globs and isinstance(value, Mapping) for name, value in args.items()):
-            args = dict.fromkeys(self.globs, args)
-        elif not args.keys() <= self.globs.keys():
-            raise TaskcacheError(
-                f"args has the keys {list(args)}. Give keywords, or keywords for each of {list(self.globs)}."
-            )
-        self._args = {split: dict(args.get(split, {})) for split in self.globs}
+        self._generators = _generators_by_split(self.generator, list(self.globs))
+        self._args = _args_by_split(self.args or {}, list(self.globs))
+        # Set by `tasks.load`, for the configurables that the generator calls.
+        self.gin_scope: list[str] | None = None
         self._settings: dict[str, types.SimpleNamespace] = {}
         self._kept: dict[tuple[str, Piece], list[Chunk]] = {}
 
@@ -224,6 +214,22 @@ class Provider(FileSource):
                 error.add_note(f"The provider had yielded {number} rows of the file {piece.file.path}.")
             raise
         yield _chunk(fields, rows)
+
+
+def _generators_by_split(generator: Any, splits: list[str]) -> Mapping[str, Generator | str]:
+    if not isinstance(generator, Mapping):
+        return dict.fromkeys(splits, generator)
+    if generator.keys() != set(splits):
+        raise TaskcacheError(f"There are generators for {list(generator)}, and files for {splits}.")
+    return generator
+
+
+def _args_by_split(args: Mapping[str, Any], splits: list[str]) -> dict[str, dict[str, Any]]:
+    if not any(name in splits and isinstance(value, Mapping) for name, value in args.items()):
+        return {split: dict(args) for split in splits}
+    if not args.keys() <= set(splits):
+        raise TaskcacheError(f"args has the keys {list(args)}. Give keywords, or keywords for each of {splits}.")
+    return {split: dict(args.get(split, {})) for split in splits}
 
 
 def _beside(list_path: str, name: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tasks.chunks import Chunk
+from tasks.core.chunks import Chunk
 
 
 class PieceStream:

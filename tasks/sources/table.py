@@ -1,21 +1,23 @@
 """CSV and TSV files."""
 
 import csv
+import dataclasses
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import lines, table_layout
-from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece
+from tasks.sources.base import BadRows, FileSource, Piece
 from tasks.sources.columns import Columns, ColumnsArgument
-from tasks.sources.files import Files, Path
+from tasks.sources.files import Files
 from tasks.sources.table_layout import Layout
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * lines.MAX_EXAMPLE_BYTES))
@@ -23,6 +25,8 @@ csv.field_size_limit(max(csv.field_size_limit(), 2 * lines.MAX_EXAMPLE_BYTES))
 _CR = "\ud800"
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+@stable_name("Table")
 class Table(FileSource):
     """Delimited text with a header. Cells stay text, and rows with no text at all are left out.
 
@@ -32,35 +36,34 @@ class Table(FileSource):
         names: the names of all columns, for files without a header.
         delimiter: by default whichever of comma, tab and semicolon gives the columns.
         quoted: whether quotes enclose cells as in CSV. By default they do, except in a TSV that shows otherwise.
-        folder, encoding, holdout, holdout_key, on_bad_row: as for `Text`.
+        encoding: the files' encoding.
+        folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
-    def __init__(
-        self,
-        files: Files,
-        columns: ColumnsArgument = None,
-        *,
-        names: Sequence[str] | None = None,
-        delimiter: str | None = None,
-        quoted: bool | None = None,
-        folder: Path | None = None,
-        encoding: str = "utf-8",
-        holdout: Mapping[str, float] | None = None,
-        holdout_key: HoldoutKey = None,
-        on_bad_row: str = "error",
-    ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
-        self.columns, self.encoding = Columns(columns), lines.canonical(encoding)
-        self.names, self.delimiter, self.quoted = None if names is None else list(names), delimiter, quoted
+    files: Files
+    columns: ColumnsArgument = None
+    _: dataclasses.KW_ONLY
+    names: Sequence[str] | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        self._define_splits(self.files)
+        self._columns = Columns(self.columns)
+        self.encoding = lines.canonical(self.encoding)
+        self.column_names = self._columns.names
+        delimiter, names = self.delimiter, self.names
         if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
             raise TaskcacheError(f"delimiter must be one ASCII character, but is {delimiter!r}.")
-        for name in self.columns.names if self.names is not None else ():
-            if name not in (self.names or ()):
-                raise TaskcacheError(f"The column '{name}' is not in names={names}.{suggestion(name, names or ())}")
+        for name in self.column_names:
+            if names is not None and name not in names:
+                hint = suggestion(name, names)
+                raise TaskcacheError(f"The column '{name}' is not in names={names}.{hint}")
 
     @property
     def schema(self) -> pa.Schema:
-        return self.columns.schema
+        return self._columns.schema
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         # A quoted cell may hold line ends, so a table is read from its start.
@@ -71,17 +74,17 @@ class Table(FileSource):
             return
         start, blocks = first.data, (block.data for block in all_blocks)
         head = start.decode(errors="replace").replace("\r", " ")
-        layout = table_layout.find(path, head, self.columns.names, self.names, self.delimiter)
+        layout = table_layout.find(path, head, self._columns.names, self.names, self.delimiter)
         rows = _Rows(self, path, layout, bad_rows, first.first_line() + layout.header_lines)
         held, attempted = [b"".join(start.split(b"\n", layout.header_lines)[layout.header_lines :])], 0
         for data in blocks:
             # An open quote waits for twice as much text each time, so that the work stays linear.
             if (size := sum(map(len, held))) >= 2 * attempted or size > lines.MAX_EXAMPLE_BYTES:
                 cells, rest = rows.parse(b"".join(held), last=False)
-                yield self.columns.chunk(cells)
+                yield self._columns.chunk(cells)
                 held, attempted = [rest], len(rest)
             held.append(data)
-        yield self.columns.chunk(rows.parse(b"".join(held), last=True)[0])
+        yield self._columns.chunk(rows.parse(b"".join(held), last=True)[0])
 
 
 class _Rows:
@@ -113,7 +116,7 @@ class _Rows:
         self._line += data.count(b"\n", 0, end)
         if len(data) - end > lines.MAX_EXAMPLE_BYTES:
             raise TaskcacheError(f"{lines.too_long(self._path, self._line)} A quote may have been left open.")
-        return dict(zip(self._table.columns.names, columns, strict=True)), data[end:]
+        return dict(zip(self._table.column_names, columns, strict=True)), data[end:]
 
     def _at_once(self, data: bytes) -> list[pa.Array] | None:
         """Arrow's parse, if the block is flawless."""
@@ -157,7 +160,7 @@ class _Rows:
         """A row without text, or the header again, as where files were joined."""
         header = self._layout.header
         if len(header) > 1 and len(cells) == len(header) and cells[0].strip().casefold()[:1] == header[0][:1]:
-            return [*map(table_layout.plain, cells)] == header or not "".join(cells).strip()
+            return [*map(table_layout.normalized_name, cells)] == header or not "".join(cells).strip()
         return not "".join(cells).strip()
 
     def _row_by_row(self, data: bytes, last: bool) -> tuple[list[pa.Array], int]:

@@ -20,7 +20,7 @@ class Layout:
     """What the first lines of a file say."""
 
     delimiter: str
-    header: list[str]  # Its cells as `plain` gives them. Empty if the file has no header.
+    header: list[str]  # Its cells as `normalized_name` gives them. Empty if the file has no header.
     header_lines: int  # Lines before the first row.
     width: int  # The cells that a row must have, and may have.
     full_width: int
@@ -29,7 +29,7 @@ class Layout:
     spaced: bool = False  # Whether a space follows each delimiter.
 
 
-def plain(name: str) -> str:
+def normalized_name(name: str) -> str:
     """A header name without what people vary: case, and spaces or underscores."""
     return re.sub(r"[\s_]+", " ", name).strip().casefold()
 
@@ -43,7 +43,11 @@ def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | Non
     widest: list[str] = []
     for number, line in enumerate(head):
         options = {each: _cells(line, each) for each in ([delimiter] if delimiter else _DELIMITERS)}
-        fitting = {each: cells for each, cells in options.items() if set(map(plain, wanted)) <= set(map(plain, cells))}
+        fitting = {
+            each: cells
+            for each, cells in options.items()
+            if set(map(normalized_name, wanted)) <= set(map(normalized_name, cells))
+        }
         if not fitting:
             widest = widest if len(widest) > 1 else max(options.values(), key=len) or widest
             continue
@@ -53,7 +57,7 @@ def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | Non
             len(cells) == 1
             and len(wanted) == 1
             and any(
-                plain(wanted[0]) in map(plain, more) and len(more) > 1
+                normalized_name(wanted[0]) in map(normalized_name, more) and len(more) > 1
                 for more in (_cells(following, each) for each in options)
             )
         ):
@@ -66,8 +70,10 @@ def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | Non
             found != "\t" and len(cells) > 1 and line.count(found + " ") == len(cells) - 1 and " " + found not in line
         )
         found = found if len(cells) > 1 else NO_DELIMITER
-        return Layout(found, [*map(plain, cells)], number + 1, width, len(cells), places, line.startswith('"'), spaced)
-    missing = next((name for name in wanted if plain(name) not in map(plain, widest)), wanted[0])
+        return Layout(
+            found, [*map(normalized_name, cells)], number + 1, width, len(cells), places, line.startswith('"'), spaced
+        )
+    missing = next((name for name in wanted if normalized_name(name) not in map(normalized_name, widest)), wanted[0])
     raise TaskcacheError(
         f"{path}, line 1: there is no column '{missing}' in a header; the file begins with"
         f" {[c[:40] for c in widest[:20]]}."
@@ -102,7 +108,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _place(path: str, line: int, cells: list[str], name: str) -> int:
     places = [i for i, cell in enumerate(cells) if cell == name] or [
-        i for i, c in enumerate(cells) if plain(c) == plain(name)
+        i for i, c in enumerate(cells) if normalized_name(c) == normalized_name(name)
     ]
     if len(places) > 1:
         raise TaskcacheError(

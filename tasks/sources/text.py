@@ -1,22 +1,25 @@
 """Plain text files, and the base of the other formats that hold an example on each line."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tasks import chunks
-from tasks.chunks import Chunk
+from tasks.core import chunks
+from tasks.core.chunks import Chunk
+from tasks.core.stable_names import stable_name
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, HoldoutKey, Piece, cut_bytes
-from tasks.sources.files import File, Files, Path
+from tasks.sources.base import BadRows, FileSource, Piece, cut_bytes
+from tasks.sources.files import File, Files
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class LineSource(FileSource):
     """A source that can be cut at any line end."""
 
-    encoding: str
+    encoding: str = "utf-8"
 
     def _cut(self, file: File, size: int) -> list[Piece]:
         if file.compression or self.encoding != "utf-8" or file.size <= size:
@@ -27,6 +30,8 @@ class LineSource(FileSource):
         return lines.within(piece.file, *piece.span) if piece.span else lines.whole(piece.file, self.encoding)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+@stable_name("Text")
 class Text(LineSource):
     """Text files, with each line, or each file, as one example. Blank ones are left out.
 
@@ -34,27 +39,17 @@ class Text(LineSource):
         files: `{split: glob or list of globs}`; a bare glob means "train".
         feature: the name that the text gets.
         whole_files: whether a file is one example, without its last line ends.
-        folder: where relative globs start; by default, the working folder.
         encoding: the files' encoding.
-        holdout: `{split: fraction}` to set aside from "train", by a hash of each example.
-        holdout_key: the features that are hashed; by default `inputs` and `targets`, or else all.
-        on_bad_row: "error", or "skip" to leave out and count what cannot be decoded.
+        folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
-    def __init__(
-        self,
-        files: Files,
-        feature: str = "targets",
-        whole_files: bool = False,
-        *,
-        folder: Path | None = None,
-        encoding: str = "utf-8",
-        holdout: Mapping[str, float] | None = None,
-        holdout_key: HoldoutKey = None,
-        on_bad_row: str = "error",
-    ) -> None:
-        super().__init__(files, folder, holdout, on_bad_row, holdout_key)
-        self.feature, self.whole_files, self.encoding = feature, whole_files, lines.canonical(encoding)
+    files: Files
+    feature: str = "targets"
+    whole_files: bool = False
+
+    def __post_init__(self) -> None:
+        self._define_splits(self.files)
+        self.encoding = lines.canonical(self.encoding)
 
     @property
     def schema(self) -> pa.Schema:

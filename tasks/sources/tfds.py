@@ -9,15 +9,17 @@ import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from tasks import seqio_private, tf_data
-from tasks.definition import Definition
-from tasks.errors import PassingError, TaskcacheError, suggestion
+from tasks.bridge import seqio_private, tf_data
+from tasks.core.definition import Definition
+from tasks.core.stable_names import stable_name
+from tasks.errors import TaskcacheError, TransientError, suggestion
 from tasks.sources.columns import Columns, ColumnsArgument
 from tasks.sources.files import Path
 
 _UNIT_BYTES = 64 << 20
 
 
+@stable_name("Tfds")
 class Tfds(Definition, seqio.DataSource):
     """Reads a dataset from disk, and uses the network only to fetch one that is not there.
 
@@ -107,7 +109,7 @@ class Tfds(Definition, seqio.DataSource):
             flat = seqio.flatten_dict(example, ".")
             return columns.features({name: _text(flat, name) for name in columns.names}, tf.strings.join)
 
-        return dataset.map(tf_data.plain(select))
+        return dataset.map(tf_data.without_autograph(select))
 
     def _check_scalar(self, specs: Mapping[str, Any]) -> None:
         for name in self.columns.names if self.columns else ():
@@ -139,7 +141,7 @@ class Tfds(Definition, seqio.DataSource):
         try:
             tfds.builder(self.name, data_dir=folder).download_and_prepare()
         except (OSError, tfds.download.DownloadError) as error:
-            raise PassingError(f"Cannot fetch the TFDS dataset '{self.name}': {error}") from None
+            raise TransientError(f"Cannot fetch the TFDS dataset '{self.name}': {error}") from None
         return _read_only(self.name, folder)
 
     def __repr__(self) -> str:

@@ -4,12 +4,14 @@ import os
 
 import seqio
 
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.vocabularies.byte import Bytes
 from tasks.vocabularies.hugging_face import HuggingFace
 from tasks.vocabularies.sentence_piece import SentencePiece
 
 
+@stable_name("vocabulary")
 def vocabulary(
     name: str | os.PathLike[str],
     extra_ids: int = 0,

@@ -8,7 +8,8 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks import chunks, seqio_private
+from tasks.bridge import seqio_private
+from tasks.core import chunks
 from tasks.vocabularies.byte import Bytes
 from tasks.vocabularies.named import NamedVocabulary
 

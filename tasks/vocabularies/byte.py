@@ -4,12 +4,14 @@ import numpy as np
 import pyarrow as pa
 import seqio
 
-from tasks import chunks
+from tasks.core import chunks
+from tasks.core.stable_names import stable_name
 from tasks.vocabularies.named import NamedVocabulary
 
 FIRST_BYTE_ID = 3
 
 
+@stable_name("Bytes")
 class Bytes(NamedVocabulary, seqio.ByteVocabulary):
     """seqio's `ByteVocabulary`, and equal to it."""
 

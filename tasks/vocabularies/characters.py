@@ -16,7 +16,8 @@ import sentencepiece
 import seqio
 from sentencepiece import sentencepiece_model_pb2
 
-from tasks import chunks, seqio_private
+from tasks.bridge import seqio_private
+from tasks.core import chunks
 from tasks.vocabularies import tokenizers_library
 from tasks.vocabularies.byte import FIRST_BYTE_ID
 from tasks.vocabularies.hugging_face import HuggingFace

@@ -12,13 +12,16 @@ import pyarrow.compute as pc
 import seqio
 import tensorflow as tf
 
-from tasks import callbacks, chunks
+from tasks.bridge import callbacks
+from tasks.core import chunks
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.vocabularies import tokenizer_files, tokenizers_library
 from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
 from tasks.vocabularies.tokenizer_json import TokenizerJson
 
 
+@stable_name("HuggingFace")
 class HuggingFace(NamedVocabulary, seqio.Vocabulary):
     """Gives the tokenizer's own ids, without the special tokens that it would put around a text."""
 

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tasks import callbacks, chunks
+from tasks.bridge import callbacks
+from tasks.core import chunks
 
 
 class NamedVocabulary(abc.ABC):

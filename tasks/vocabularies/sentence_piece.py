@@ -10,7 +10,8 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from tasks import chunks
+from tasks.core import chunks
+from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.vocabularies import sentinels, threads
 from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
@@ -19,6 +20,7 @@ from tasks.vocabularies.named import NamedVocabulary, encode_in_graph, hash_of
 _FEW_TEXTS = 8
 
 
+@stable_name("SentencePiece")
 class SentencePiece(NamedVocabulary, seqio.SentencePieceVocabulary):
     """seqio's `SentencePieceVocabulary`, with one tokenizer behind `encode` and `encode_tf`.
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
+from tasks.core import chunks
 
 _TEXTS_AS_ONE = 128
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from tasks import cores
+from tasks.core import cores
 
 _BYTES_PER_THREAD = 128 << 10
 _most = min(cores.available(), 8)

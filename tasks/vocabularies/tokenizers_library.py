@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tasks import chunks
+from tasks.core import chunks
 from tasks.errors import TaskcacheError
 from tasks.vocabularies.separator import Separator
 from tasks.vocabularies.tokenizer_json import TokenizerJson, not_a_tokenizer

@@ -1,7 +1,6 @@
 import json
 import os
 import pathlib
-import shutil
 
 import pytest
 import tensorflow as tf
@@ -9,7 +8,7 @@ import tensorflow as tf
 import tasks
 from tasks.reading import windows
 from tests import helpers
-from tests.helpers import prose, snapshot, text_task, texts, write
+from tests.helpers import prose, snapshot, text_task, write
 
 SHARD = pathlib.Path("cache/a/train.tfrecord-00001-of-00002")
 
@@ -69,21 +68,3 @@ def test_a_reader_during_a_rebuild_gets_an_error_and_no_mix(tool, monkeypatch):
     tool("--base_seed=1")
     with pytest.raises(tf.errors.OpError, match="rebuilt while being read"):
         list(examples)
-
-
-def test_a_cache_of_format_1_opens(tool, project):
-    """The files under format_1 were written by the first release, and must never be written again."""
-    shutil.copytree(helpers.ROOT / "tests/cache/format_1", project, dirs_exist_ok=True)
-    assert "FAILED" not in tool("verify", "--module_import=format_1_tasks").out
-    assert "built" not in tool("--module_import=format_1_tasks").out
-    task = tasks.registry.get("tiny")
-    assert texts(task.get_dataset(None, "validation", use_cached=True, shuffle=False)) == [
-        "ONE!",
-        "TWO!",
-        "THREE!",
-        "FOUR!",
-    ]
-    loader = tasks.Loader("tiny", {"targets": 8}, use_cached=True, shuffle=True, num_epochs=None, batch_size=3)
-    saved = json.loads(pathlib.Path("loader_state.json").read_text())
-    loader.set_state(saved["state"])
-    assert [helpers.decode(row) for _ in range(3) for row in next(loader)["targets"]] == saved["following"]

@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks import chunks, tf_data, tf_specs
+from tasks.bridge import tf_data, tf_specs
 from tasks.cache import decoding, encoding, features
+from tasks.core import chunks
 from tests import helpers
 
 FLOATS = st.floats(width=32, allow_nan=False)

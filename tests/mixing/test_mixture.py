@@ -180,9 +180,9 @@ def test_a_task_that_a_filter_empties_is_an_error(tool, declared):
         preprocessors=[P.tokenize, CACHE, tasks.preprocessors.per_example(nothing) if declared else nothing],
     )
     tool()
-    with pytest.raises(tasks.TaskcacheError, match="'a' gives no examples"):
+    with pytest.raises(tasks.TaskcacheError, match="'a': It gives no examples"):
         Mixture("m", ["a"], 1).get_dataset(None, use_cached=True)
-    with pytest.raises(tasks.TaskcacheError, match="'a' gives no examples"):
+    with pytest.raises(tasks.TaskcacheError, match="'a': It gives no examples"):
         next(tasks.Loader("a", {"targets": 9}, use_cached=True, shuffle=True, num_epochs=None))
 
 

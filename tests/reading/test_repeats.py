@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tasks
+from tasks.bridge.descriptions import describe
 from tasks.reading import repeats
 from tasks.reading.pipeline import Pipeline, Request
 from tests import helpers
@@ -41,11 +42,11 @@ def test_examples_and_states_are_those_of_the_general_stream(tool, monkeypatch, 
     if cached:
         tool(f"--tasks={name}")
     request = Request({"targets": 6}, use_cached=cached, shuffle=shuffle, num_epochs=epochs, count_trimmed=True)
-    quick = Pipeline(task, request)
+    quick = Pipeline(describe(task), request)
     assert isinstance(quick.stream(5), repeats.RepeatStream)
     with monkeypatch.context() as patch:
         patch.setattr("tasks.reading.windows.TINY_BYTES", 0)
-        expected = taken(Pipeline(task, request).stream(5), counts)
+        expected = taken(Pipeline(describe(task), request).stream(5), counts)
     assert taken(quick.stream(5), counts) == expected
     assert taken(quick.stream(5, expected[0][1]), counts[1:]) == expected[1:]
 
@@ -70,7 +71,7 @@ def test_a_stream_of_seqios_source_has_the_examples_of_its_dataset(files, seeded
     steps = [*[noisy] * seeded, seqio.map_over_dataset(lambda line: {"targets": line}), seqio.preprocessors.tokenize]
     features = {"targets": seqio.Feature(seqio.ByteVocabulary())}
     task = seqio.Task("t", seqio.TextLineDataSource({"train": "t/*"}), features, [*steps, seqio.CacheDatasetPlaceholder()])  # fmt: skip
-    pipeline = Pipeline(task, Request({"targets": 32}, num_epochs=20))
+    pipeline = Pipeline(describe(task), Request({"targets": 32}, num_epochs=20))
     ((rows, _),) = taken(pipeline.stream(5), [1000])
     assert rows and [helpers.decode(row["targets"]) for row in rows] == helpers.texts(pipeline.dataset(5))
 
@@ -85,5 +86,5 @@ def test_a_reader_of_the_users_is_asked_in_each_epoch():
         reader_cls=lambda path: tf.data.TFRecordDataset(path).shuffle(5).take(2),
     )
     task = seqio.Task("t", source, {"targets": seqio.Feature(seqio.PassThroughVocabulary(9), False, dtype=tf.int64)})
-    ((rows, _),) = taken(Pipeline(task, Request({"targets": 1}, num_epochs=100)).stream(5), [1000])
+    ((rows, _),) = taken(Pipeline(describe(task), Request({"targets": 1}, num_epochs=100)).stream(5), [1000])
     assert {row["targets"][0] for row in rows} == {1, 2, 3, 4, 5}

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tasks
+from tasks.bridge.descriptions import describe
 from tasks.sources import lines
 from tests import helpers
 from tests.helpers import prose, rows, write
@@ -28,7 +29,7 @@ def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
     ended = text.split("\n" if "\n" in text else "\r")
     expected = [line.rstrip("\r").encode() for line in ended if line.encode().strip()]
     assert [row["targets"].encode() for row in rows(source)] == expected
-    pieces = source.pieces(source.files("train"), size + 3)
+    pieces = source.pieces(source.find_files("train"), size + 3)
     assert [t for p in pieces for chunk in source.read("train", p) for t in chunk.column(0).to_pylist()] == expected
 
 
@@ -40,7 +41,7 @@ def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
 def test_a_bad_line_is_numbered_wherever_the_file_is_cut(before, end, size):
     source = tasks.Text(write("a.txt", end.join([*before, b"x\xff", b"more"])))
     with pytest.raises(tasks.TaskcacheError, match=f"a.txt, line {len(before) + 1}: .*utf-8"):
-        [list(source.read("train", piece)) for piece in source.pieces(source.files("train"), size)]
+        [list(source.read("train", piece)) for piece in source.pieces(source.find_files("train"), size)]
 
 
 def test_compression_encodings_and_whole_files():
@@ -306,10 +307,10 @@ def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):
             seen = []
             for host in range(2):
                 request = tasks.reading.pipeline.Request(use_cached=use_cached, shard_info=seqio.ShardInfo(host, 2))
-                stream = tasks.reading.pipeline.Pipeline(seqio.TaskRegistry.get("t" + kind), request).stream(host)
+                stream = tasks.reading.pipeline.Pipeline(describe(seqio.TaskRegistry.get("t" + kind)), request).stream(host)
                 seen += [
                     t.decode()
-                    for chunk in tasks.tf_data.drain(stream)
+                    for chunk in tasks.bridge.tf_data.drain(stream)
                     for t in chunk["targets_pretokenized"].to_pylist()
                 ]
             assert collections.Counter(seen) == collections.Counter(content)
@@ -321,7 +322,7 @@ def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):
 def test_text_keeps_the_lines_that_are_not_blank_in_a_chunk_of_the_plain_size(content):
     data = b"start\n" + content.encode()
     source = tasks.Text(write("a.txt", data))
-    (piece,) = source.pieces(source.files("train"), 1 << 20)
+    (piece,) = source.pieces(source.find_files("train"), 1 << 20)
     found = [chunk.column(0) for chunk in source.read("train", piece)]
     assert pa.chunked_array(found).to_pylist() == [line for line in data.split(b"\n") if line.strip()]
     # Saved positions depend on the size.

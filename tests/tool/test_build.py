@@ -189,7 +189,7 @@ def test_bad_input(tool):
     tool("--tasks=good,nothing", fails="No file matches 'none/*.txt'")
     tool("--tasks=plain", fails="No file matches 'none.txt'")
     tool("--tasks=blank", fails="Task 'blank', split 'train': No examples")
-    tool("--tasks=good,live", fails="'live' cannot be cached")
+    tool("--tasks=good,live", fails="Task 'live': It cannot be cached")
     tool("--tasks=no_words", fails="Cannot read the vocabulary 'none.model'")
     tool("--tasks=*", fails="not a regex")
     tool("--tasks=good", "--output_cache_dir=s3://bucket", fails="Mount the bucket")

@@ -22,7 +22,7 @@ GIN = [
     [
         ("lnag/steps.mark.prefix = 'y'", "Did you mean 'lang'?"),
         ("all/steps.mark.prefix = 'y'", "'all' does not use mark"),
-        ("lang/Task.preprocessors = [@steps.mark, @CacheDatasetPlaceholder()]", "No step of 'lang' tokenizes"),
+        ("lang/Task.preprocessors = [@steps.mark, @CacheDatasetPlaceholder()]", "Task 'lang': No step tokenizes"),
         ("lang/Task.preprocessors = [@tokenize()]", "Write @tokenize, without ()"),
         ("lang/Task.preprocessors = [@other.qqq]", "Is its module imported?"),
         ("lang/Text.files = data/a.txt", "Put text in quotes"),

@@ -10,6 +10,7 @@ import tensorflow as tf
 from seqio import beam_utils
 
 import tasks
+from tasks.bridge.descriptions import describe
 from tests import helpers
 
 MODULE = """
@@ -83,7 +84,7 @@ def test_each_reads_what_the_other_writes(tool, sentence_model):
         for root in ("ours", "theirs"):
             seqio.set_global_cache_dirs([root])
             request = tasks.reading.pipeline.Request(split=split, use_cached=True)
-            windows = tasks.reading.pipeline.Pipeline(seqio.TaskRegistry.get(name), request).windows
+            windows = tasks.reading.pipeline.Pipeline(describe(seqio.TaskRegistry.get(name)), request).windows
             found = [dict(sorted(row.items())) for chunk in windows.read(0, 0, 1) for row in chunk.to_pylist()]
             assert sorted(found, key=repr) == expected
 

@@ -1,0 +1,51 @@
+"""Carries our errors through TensorFlow, which passes on only their text, within much of its own."""
+
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tasks.errors import TaskcacheError
+
+_TAG = re.compile(r"\(taskcache error (\d+)\)")
+_numbers = itertools.count(1)
+_recent: collections.deque[tuple[int, TaskcacheError]] = collections.deque(maxlen=256)
+
+
+class DatasetError(TaskcacheError, tf.errors.InvalidArgumentError):
+    """One of our errors, for a reader of a dataset, who may be catching TensorFlow's."""
+
+    def __init__(self, error: TaskcacheError) -> None:
+        tf.errors.InvalidArgumentError.__init__(self, None, None, str(error))
+        vars(self).update(vars(error))
+        self._error = error
+
+    def __reduce__(self) -> tuple[type, tuple[TaskcacheError]]:
+        return DatasetError, (self._error,)
+
+
+def text_of(error: TaskcacheError) -> str:
+    """What to give TensorFlow, so that `original` can find the error again."""
+    number = next(_numbers)
+    _recent.append((number, error.with_traceback(None)))
+    return f"{error} (taskcache error {number})"
+
+
+def original(wrapped: tf.errors.OpError) -> TaskcacheError | None:
+    """Our error that TensorFlow made this one of, if any."""
+    tag = _TAG.search(wrapped.message)
+    return dict(_recent).get(int(tag[1])) if tag else None
+
+
+@contextlib.contextmanager
+def unwrapping() -> Iterator[None]:
+    """Raises an error of ours as it was, in place of the one that TensorFlow made of it."""
+    try:
+        yield
+    except tf.errors.OpError as wrapped:
+        if error := original(wrapped):
+            raise error from None
+        raise

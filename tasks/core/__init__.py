@@ -1,0 +1,1 @@
+"""Chunks, randomness and the other basics."""

@@ -1,0 +1,1 @@
+"""Tasks and mixtures as users define them, and their registry."""

@@ -1,0 +1,208 @@
+"""A `seqio.Task` with defaults, which reads in chunks and refuses a stale cache."""
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import seqio
+import tensorflow as tf
+
+from tasks import vocabularies
+from tasks.bridge import seqio_private
+from tasks.bridge.descriptions import TaskDescription, describe, describe_seqio_task
+from tasks.bridge.tf_private import quick_in_python
+from tasks.cache import stats
+from tasks.cache.folder import Cache
+from tasks.core.definition import Definition
+from tasks.core.stable_names import stable_name
+from tasks.defining import default_features
+from tasks.errors import NeedsBuildError, TaskcacheError
+from tasks.preprocessors import tokens
+from tasks.preprocessors.steps import Preprocessor, function_and_keywords
+from tasks.reading.pipeline import Pipeline, Request
+from tasks.sources.base import FileSource
+from tasks.sources.tfds import Tfds
+from tasks.staleness import checks
+from tasks.vocabularies import markers
+
+
+@stable_name("Task")
+class Task(Definition, seqio.Task):
+    """Examples from a source, and the steps that make token sequences of them.
+
+    The arguments are seqio's, with these differences:
+
+    Args:
+        output_features: seqio's mapping, or a list of names to tokenize with `vocabulary`. By
+            default, `inputs` and `targets`, as far as the examples have them.
+        preprocessors: the whole list, as in seqio. By default the task tokenizes, caches and
+            appends EOS; it then splits long examples if `targets` is its only sequence, and else trims.
+        vocabulary: a `seqio.Vocabulary`, or a name that `tasks.vocabulary` takes.
+    """
+
+    family: Any = None  # The `TaskPerFile` that made this task.
+
+    def __init__(
+        self,
+        name: str,
+        source: seqio.DataSource,
+        output_features: Mapping[str, seqio.Feature] | Sequence[str] | None = None,
+        preprocessors: Sequence[Preprocessor] | None = None,
+        postprocess_fn: Callable[..., Any] | None = None,
+        metric_fns: Sequence[Callable[..., Any]] | None = None,
+        metric_objs: Sequence[Any] | None = None,
+        shuffle_buffer_size: int | None = seqio.SHUFFLE_BUFFER_SIZE,
+        source_info: seqio.SourceInfo | None = None,
+        *,
+        vocabulary: seqio.Vocabulary | str | os.PathLike[str] | None = None,
+    ) -> None:
+        _check_arguments(name, source, output_features, preprocessors, vocabulary)
+        self.vocabulary = (
+            vocabularies.vocabulary(vocabulary) if isinstance(vocabulary, str | os.PathLike) else vocabulary
+        )
+        self._given_features = output_features
+        steps = _default_preprocessors(source) if preprocessors is None else copy.copy(preprocessors)
+        try:
+            seqio.Task.__init__(
+                self, name, source, {}, steps, postprocess_fn, metric_fns, metric_objs, shuffle_buffer_size, source_info
+            )
+        except ValueError as error:
+            raise TaskcacheError(str(error)) from None
+
+    @functools.cached_property
+    def output_features(self) -> Mapping[str, seqio.Feature]:
+        """Worked out on first use, because that may have to look at the source."""
+        features = self._given_features
+        if not isinstance(features, Mapping):
+            try:
+                features = default_features.infer(describe(self), self.vocabulary, features)
+            except Exception as error:
+                if not isinstance(error, TaskcacheError):
+                    error.add_note(f"This happened in task '{self.name}', before any data was read.")
+                raise
+        return dict(sorted(features.items()))
+
+    @property
+    def cache_dir(self) -> str | None:
+        """The folder of the task's cache, or None. Raises if the cache is stale."""
+        try:
+            return checks.require(describe(self)).folder
+        except checks.NotCachedError:
+            return None
+
+    def assert_cached(self) -> None:
+        """Raises, with the command that mends it, unless the task has a cache that is up to date."""
+        checks.require(describe(self))
+
+    def get_cached_stats(self, split: str = "train") -> Mapping[str, int]:
+        """The counts in the cache's stats file."""
+        task = describe(self)
+        return _Stats(task, checks.require(task), split)
+
+    def get_dataset(
+        self,
+        sequence_length: Mapping[str, int] | None = None,
+        split: str = "train",
+        use_cached: bool = False,
+        shuffle: bool = True,
+        shuffle_buffer_size: int | None = None,
+        seed: int | None = None,
+        shard_info: seqio.ShardInfo | None = None,
+        num_epochs: int | None = 1,
+        trim_output_features: bool = True,
+        try_in_mem_cache: bool = True,
+    ) -> tf.data.Dataset:
+        """As `seqio.Task.get_dataset`."""
+        arguments = (sequence_length, split, use_cached, shuffle, shuffle_buffer_size, seed, shard_info, num_epochs)
+        if seqio_private.overrides_reading(self):
+            return super().get_dataset(*arguments, trim_output_features, try_in_mem_cache)
+        request = Request(
+            sequence_length,
+            str(split),
+            use_cached,
+            shuffle,
+            shard_info,
+            num_epochs,
+            trim_output_features,
+            shuffle_buffer_size,
+            try_in_mem_cache,
+        )
+        markers.warn_if_zero_is_a_token(self.output_features)
+        pipeline = Pipeline(describe(self), request, from_task=True)
+        dataset = pipeline.dataset(None if seed is None else int(seed))
+        return quick_in_python(dataset if pipeline.schema else dataset.prefetch(tf.data.AUTOTUNE))
+
+
+@describe.register
+def _describe(task: Task, within: tuple[str, ...] = ()) -> TaskDescription:
+    return dataclasses.replace(
+        describe_seqio_task(task),
+        has_own_get_dataset=type(task).get_dataset is not Task.get_dataset,
+        family=task.family.name if task.family else None,
+        knows_its_module=True,
+        defined_in=task.defined_in,
+        has_default_features=task._given_features is None,
+    )
+
+
+class _Stats(dict[str, int]):
+    """Stats that say how to add character counts when asked for one that they lack."""
+
+    def __init__(self, task: TaskDescription, cache: Cache, split: str) -> None:
+        super().__init__(cache.stats(split))
+        self._name = task.name
+        self._command = checks.command([task], cache, "--enable_char_counts")
+
+    def __missing__(self, key: str) -> int:
+        if key.endswith(stats.CHARS) and not stats.has_characters(self):
+            raise _NoCharactersError(
+                f"'{self._name}' was cached without character counts.", remedy=f"Add them:  {self._command}"
+            )
+        raise _MissingStatError(f"The stats of '{self._name}' have no '{key}', only {sorted(self)}.")
+
+
+class _MissingStatError(TaskcacheError, KeyError):
+    pass
+
+
+class _NoCharactersError(_MissingStatError, NeedsBuildError):
+    pass
+
+
+@seqio.map_over_dataset
+@stable_name("_as_targets")
+def _as_targets(example: Any) -> Any:
+    """`seqio.TextLineDataSource` gives bare strings."""
+    return example if isinstance(example, Mapping) else {"targets": example}
+
+
+def _default_preprocessors(source: seqio.DataSource) -> list[Preprocessor]:
+    naming = [] if isinstance(source, FileSource | Tfds) else [_as_targets]
+    caching = [seqio.CacheDatasetPlaceholder()] if source.caching_permitted else []
+    return [*naming, tokens.tokenize_text, *caching, tokens.append_eos_and_fit]
+
+
+def _check_arguments(name: Any, source: Any, features: Any, preprocessors: Any, vocabulary: Any) -> None:
+    def refuse(problem: str) -> TaskcacheError:
+        return TaskcacheError(problem, task=str(name))
+
+    if not isinstance(name, str):
+        raise refuse("the first argument is the task's name.")
+    if isinstance(function_and_keywords(source)[0], type) or not hasattr(source, "list_shards"):
+        raise refuse(f"source must be a data source, such as Text('*.txt') or @Text() in gin, but is {source!r}.")
+    if not isinstance(vocabulary, str | os.PathLike | seqio.Vocabulary | None):
+        raise refuse(f"vocabulary must be a name or a seqio.Vocabulary (@vocabulary() in gin), but is {vocabulary!r}.")
+    if isinstance(features, Mapping):
+        for feature, value in features.items():
+            if not isinstance(getattr(value, "vocabulary", None), seqio.Vocabulary):
+                raise refuse(f"the output feature '{feature}' must be a seqio.Feature with a seqio.Vocabulary.")
+    elif not (features is None or (isinstance(features, list | tuple) and all(isinstance(f, str) for f in features))):
+        raise refuse(f"output_features must be a dict of seqio.Feature or a list of names, but is {features!r}.")
+    if not isinstance(preprocessors, list | tuple | None):
+        raise refuse(f"preprocessors must be a list, but is {preprocessors!r}.")
+    for step in preprocessors or ():
+        if not callable(step) or isinstance(function_and_keywords(step)[0], type):
+            raise refuse(f"{step!r} is not a preprocessor. A class, such as CacheDatasetPlaceholder, needs ().")

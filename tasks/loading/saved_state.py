@@ -1,0 +1,79 @@
+"""What a loader's saved state must agree with for it to mean the same place."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tasks.core.randomness import seed_of
+from tasks.errors import TaskcacheError
+from tasks.mixing.stream import Mix
+from tasks.reading.pipeline import Pipeline
+from tasks.sources.base import FileSource
+from tasks.staleness import fingerprint
+from tasks.staleness.digest import Digester
+
+VERSION = 1
+
+_MEANINGS = {
+    "tasks": "the set of tasks",
+    "data": "the data of a task",
+    "steps": "the preprocessors or output features of a task",
+    "rates": "the rates",
+    "special_tokens": "special_tokens= of a vocabulary",
+    "feature_converter": "the feature converter",
+}
+
+
+def hashes_of(mix: Mix, converter: Any) -> dict[str, str]:
+    """A short hash of each part of the definition that decides the batches."""
+    parts = {
+        "tasks": [task.name for task in mix.plan.tasks],
+        "data": [_data(pipeline) for pipeline in mix.pipelines],
+        "steps": [_steps(pipeline) for pipeline in mix.pipelines],
+        "rates": [
+            [f"{value:.9g}" for value in (phase.start, *row)]
+            for phase, row in zip(mix.plan.phases, mix.rates, strict=True)
+        ]
+        + [[str(mix.stop_on_empty)]],
+        "feature_converter": Digester().digest(converter),
+        "special_tokens": mix.matches_special_tokens,
+    }
+    return {name: f"{seed_of(json.dumps(part)):016x}" for name, part in parts.items()}
+
+
+def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str]) -> None:
+    """Raises, with the reason, unless a loader of these arguments and definition could have saved the state."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+        raise TaskcacheError(f"This is not what Loader.get_state returns: {state!r:.80}")
+    if state["version"] > VERSION:
+        raise TaskcacheError(
+            f"The state has version {state['version']}, and this release reads up to {VERSION}. Upgrade taskcache."
+        )
+    if missing := {"arguments", "definition", "position", "delivered"} - state.keys():
+        raise TaskcacheError(f"The state is damaged: it has no {sorted(missing)}.")
+    for name, value in arguments.items():
+        if state["arguments"].get(name) != value:
+            raise TaskcacheError(
+                f"The state was saved with {name}={state['arguments'].get(name)!r}, and this loader has {value!r}."
+            )
+    for name, value in definition.items():
+        # Release 0.1.0 had no such choice.
+        if state["definition"].get(name, value if name == "special_tokens" else None) != value:
+            raise TaskcacheError(
+                f"The state was saved from another definition: {_MEANINGS[name]} changed since."
+                " Go back to the definitions and caches of that run, or start without the state."
+            )
+
+
+def _data(pipeline: Pipeline) -> Any:
+    split, cache, task = pipeline.request.split, pipeline.cache, pipeline.task
+    if cache:
+        return cache.manifest.splits[split].index_crc32 if cache.manifest else list(cache.shards(split).values())
+    sizes = [file.size for file in task.source.find_files(split)] if isinstance(task.source, FileSource) else None
+    return [fingerprint.of_definition(task)["source"], sizes, task.source.pool_size(split) if sizes else None]
+
+
+def _steps(pipeline: Pipeline) -> Any:
+    task = pipeline.task
+    steps = [Digester().digest(step) for step in pipeline.steps.steps]
+    return [steps, Digester().digest(task.output_features), task.shuffle_buffer_size]

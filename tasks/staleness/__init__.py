@@ -1,0 +1,1 @@
+"""What a cache was made from, and whether that still holds."""
