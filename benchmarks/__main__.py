@@ -8,10 +8,22 @@ import sys
 
 from benchmarks import harness
 
-NAMES = ("command", "throughput", "formats", "loading", "peers", "examples", "steps", "memory", "mixing")
+NAMES = (
+    "command",
+    "throughput",
+    "formats",
+    "loading",
+    "peers",
+    "examples",
+    "steps",
+    "memory",
+    "mixing",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("folder", type=pathlib.Path, help="for corpora and caches; `memory` needs 20 GB, the others 5")
+parser.add_argument(
+    "folder", type=pathlib.Path, help="for corpora and caches; `memory` needs 20 GB, the others 5"
+)
 parser.add_argument("names", nargs="*", help=f"some of {', '.join(NAMES)}")
 arguments = parser.parse_args()
 os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parent.parent.resolve())

@@ -16,7 +16,11 @@ SEQIO = (
 PLAIN = "--module_import=benchmarks.definitions"
 SOURCES = "--module_import=benchmarks.sources"
 GIN = "--gin_file=own.gin"
-OWN = (("in Python", "--module_import=benchmarks.own_definitions"), ("on Beam", GIN, SEQIO[1]), ("in gin", GIN))
+OWN = (
+    ("in Python", "--module_import=benchmarks.own_definitions"),
+    ("on Beam", GIN, SEQIO[1]),
+    ("in gin", GIN),
+)
 _GIN_TASK = """
 {case}/Task.source = @Text()
 {case}/Text.files = 'corpus/{case}/*.txt'
@@ -38,19 +42,41 @@ def ours(*flags: str) -> harness.Timing:
 
 
 def run() -> None:
-    pathlib.Path("own.gin").write_text("".join(_GIN_TASK.format(case=case, vocabulary=T5) for case in SIZES))
+    pathlib.Path("own.gin").write_text(
+        "".join(_GIN_TASK.format(case=case, vocabulary=T5) for case in SIZES)
+    )
     for kind, case in itertools.product(("tfds", "generator"), SIZES):
         theirs = build(*SEQIO, SOURCES, f"--tasks={kind}_{case}_seqio")
-        harness.compare(f"{case}, from {kind}", ours(SOURCES, f"--tasks={kind}_{case}_ours"), "seqio", theirs)
+        harness.compare(
+            f"{case}, from {kind}", ours(SOURCES, f"--tasks={kind}_{case}_ours"), "seqio", theirs
+        )
     # seqio's tool needs over 24 GB for these, so it gets twenty of them below.
     many = build("cache_tool", PLAIN, "--tasks=many")
-    print(f"{len(many.result)} plain seqio tasks: {many.seconds:.2f} s, {many.megabytes:.0f} MB", flush=True)
+    print(
+        f"{len(many.result)} plain seqio tasks: {many.seconds:.2f} s, {many.megabytes:.0f} MB",
+        flush=True,
+    )
     for case in ("tiny", "cjk", "short", "long", "floats", "many_1?[0-9]", "gcide"):
         theirs = build(*SEQIO, PLAIN, f"--tasks={case}")
-        harness.compare(f"{case}, a plain seqio task", ours(PLAIN, f"--tasks={case}"), "seqio", theirs)
+        harness.compare(
+            f"{case}, a plain seqio task", ours(PLAIN, f"--tasks={case}"), "seqio", theirs
+        )
         for label, *flags in OWN if case in SIZES else ():
-            harness.compare(f"{case}, our Task {label}", ours(*flags, f"--tasks={case}"), "seqio", theirs)
+            harness.compare(
+                f"{case}, our Task {label}", ours(*flags, f"--tasks={case}"), "seqio", theirs
+            )
     importing = harness.best(lambda: harness.command("-c", "import seqio"), 2)
-    for words in ([], ["list"], ["preview"], ["verify"], ["report", "--sequence_length=512"], ["--help"]):
-        timing = harness.command("-m", "cache_tool", *words, "--output_cache_dir=command_cache", GIN, "--tasks=gcide")
-        harness.compare(words[0] if words else "nothing to do", timing, "import seqio", importing, None)
+    for words in (
+        [],
+        ["list"],
+        ["preview"],
+        ["verify"],
+        ["report", "--sequence_length=512"],
+        ["--help"],
+    ):
+        timing = harness.command(
+            "-m", "cache_tool", *words, "--output_cache_dir=command_cache", GIN, "--tasks=gcide"
+        )
+        harness.compare(
+            words[0] if words else "nothing to do", timing, "import seqio", importing, None
+        )

@@ -40,7 +40,11 @@ def write_sharded(folder: Path, lines: list[str], shards: int = 8) -> None:
 
 
 def paragraphs(folder: Path) -> list[str]:
-    found = (p for page in sorted(folder.glob("*.html")) for p in PARAGRAPH.findall(page.read_text("utf-8")))
+    found = (
+        p
+        for page in sorted(folder.glob("*.html"))
+        for p in PARAGRAPH.findall(page.read_text("utf-8"))
+    )
     texts = (" ".join(html.unescape(re.sub(r"<[^>]+>", "", p)).split()) for p in found)
     return [text for text in texts if text]
 
@@ -51,11 +55,17 @@ def main(out: Path) -> None:
         unpack("dict-gcide", root)
         unpack("debian-handbook", root)
 
-        raw = gzip.decompress((root / "usr/share/dictd/gcide.dict.dz").read_bytes()).decode("latin-1")
-        entries = [text for entry in re.split(r"\n(?=\S)", raw) if (text := " ".join(entry.split()))]
+        raw = gzip.decompress((root / "usr/share/dictd/gcide.dict.dz").read_bytes()).decode(
+            "latin-1"
+        )
+        entries = [
+            text for entry in re.split(r"\n(?=\S)", raw) if (text := " ".join(entry.split()))
+        ]
         write_sharded(out / "gcide", entries)
         write(out / "gcide_one/train.txt", entries)
-        write_sharded(out / "books", [" ".join(entries[i : i + 75]) for i in range(0, len(entries), 75)])
+        write_sharded(
+            out / "books", [" ".join(entries[i : i + 75]) for i in range(0, len(entries), 75)]
+        )
         write(out / "pairs/train.tsv", [e.replace(" ", "\t", 1) for e in entries if " " in e])
 
         books = root / "usr/share/doc/debian-handbook/html"

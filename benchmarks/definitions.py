@@ -1,4 +1,7 @@
-"""Tasks in seqio alone, each with a step of its own before the cache. Both sides cache and read these."""
+"""Tasks in seqio alone, each with a step of its own before the cache.
+
+Both sides cache and read these.
+"""
 
 import glob
 import pathlib
@@ -31,7 +34,9 @@ def as_floats(line):
 
 def add(name, pattern, first=as_targets, features=("targets",), feature=FEATURE):
     steps = [first, P.tokenize, CACHE, P.append_eos_after_trim]
-    seqio.TaskRegistry.add(name, seqio.TextLineDataSource({"train": pattern}), dict.fromkeys(features, feature), steps)
+    seqio.TaskRegistry.add(
+        name, seqio.TextLineDataSource({"train": pattern}), dict.fromkeys(features, feature), steps
+    )
 
 
 def add_mixture(name, paths):

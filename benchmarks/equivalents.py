@@ -9,7 +9,11 @@ _DOCUMENTS = 4096
 
 def _joined(dataset):
     """The ids of many documents at a time."""
-    return dataset.map(lambda example: example["targets"]).ragged_batch(_DOCUMENTS).map(lambda rows: rows.values)
+    return (
+        dataset.map(lambda example: example["targets"])
+        .ragged_batch(_DOCUMENTS)
+        .map(lambda rows: rows.values)
+    )
 
 
 def _cut(ids, starts):
@@ -26,11 +30,15 @@ def split_long(dataset):
         ids = rows["targets"]
         return _cut(ids.values, tf.ragged.range(ids.row_starts(), ids.row_limits(), LENGTH).values)
 
-    return _dense(dataset.map(lambda example: {"targets": example["targets"]}).ragged_batch(256).map(cut))
+    return _dense(
+        dataset.map(lambda example: {"targets": example["targets"]}).ragged_batch(256).map(cut)
+    )
 
 
 def concatenate(dataset):
-    return _dense(_joined(dataset).map(lambda ids: _cut(ids, tf.range(0, tf.size(ids, tf.int64), LENGTH))))
+    return _dense(
+        _joined(dataset).map(lambda ids: _cut(ids, tf.range(0, tf.size(ids, tf.int64), LENGTH)))
+    )
 
 
 def prefix_lm(dataset):
@@ -44,10 +52,15 @@ def prefix_lm(dataset):
 
 
 def span_corruption(dataset):
-    """Joins documents into windows of 568 tokens, and replaces 85 of each in 28 spans. It drops the short ones."""
+    """Joins documents into windows of 568 tokens, and replaces 85 of each in 28 spans.
+
+    It drops the short ones.
+    """
 
     def runs(total, seed):
-        cuts = tf.sort(tf.math.top_k(tf.random.stateless_uniform([total - 1], seed), 27).indices + 1)
+        cuts = tf.sort(
+            tf.math.top_k(tf.random.stateless_uniform([total - 1], seed), 27).indices + 1
+        )
         return tf.concat([cuts, [total]], 0) - tf.concat([[0], cuts], 0)
 
     @seqio.map_over_dataset(num_seeds=2)
@@ -61,7 +74,11 @@ def span_corruption(dataset):
             "targets": tf.concat([sentinels, spans[1::2]], 1).values,
         }
 
-    return corrupt(_joined(dataset).map(lambda ids: tf.reshape(ids[: tf.size(ids) // 568 * 568], [-1, 568])).unbatch())
+    return corrupt(
+        _joined(dataset)
+        .map(lambda ids: tf.reshape(ids[: tf.size(ids) // 568 * 568], [-1, 568]))
+        .unbatch()
+    )
 
 
 def under_budget(dataset, budget: int):

@@ -1,4 +1,6 @@
-"""`get_dataset` against seqio's, however its examples are used, and the wait for the first example or batch."""
+"""`get_dataset` against seqio's, however its examples are used,
+and the wait for the first example or batch.
+"""
 
 import itertools
 import time
@@ -19,7 +21,11 @@ def _in_tf_data(dataset) -> list[int]:
         return tf.stack([tf.size(ids, tf.int64), tf.reduce_sum(ids)])
 
     tallies = dataset.map(tally, num_parallel_calls=128).batch(1024)
-    return tallies.reduce(tf.zeros(2, tf.int64), lambda total, some: total + tf.reduce_sum(some, 0)).numpy().tolist()
+    return (
+        tallies.reduce(tf.zeros(2, tf.int64), lambda total, some: total + tf.reduce_sum(some, 0))
+        .numpy()
+        .tolist()
+    )
 
 
 def _task(case: str, way: str):
@@ -39,19 +45,29 @@ def with_converter(case: str, way: str):
 
 
 def on_many_hosts(way: str):
-    """A task of 100 examples, repeated on one host of 64. Each side divides it in its own way, so all are tallied."""
+    """A task of 100 examples, repeated on one host of 64.
+
+    Each side divides it in its own way, so all are tallied.
+    """
     task, lengths, _ = _task("tiny", way)
     import seqio
 
     def part(host: int, epochs: int | None):
-        return task.get_dataset(lengths, **{**ONE_PASS, "num_epochs": epochs, "shard_info": seqio.ShardInfo(host, 64)})
+        return task.get_dataset(
+            lengths, **{**ONE_PASS, "num_epochs": epochs, "shard_info": seqio.ShardInfo(host, 64)}
+        )
 
     seconds, _ = harness.timed(lambda: _in_tf_data(part(0, None).take(30_000)))
-    return seconds, loading.tally(example for host in range(64) for example in part(host, 1).as_numpy_iterator())
+    return seconds, loading.tally(
+        example for host in range(64) for example in part(host, 1).as_numpy_iterator()
+    )
 
 
 def first_example(case: str, way: str):
-    """In a new process, where Numba's kernels are loaded and functions are traced. The whole pass is tallied."""
+    """In a new process, where Numba's kernels are loaded and functions are traced.
+
+    The whole pass is tallied.
+    """
     import tasks  # noqa: F401  As a trainer does, with nothing put off.
 
     task, lengths, _ = _task(case, way)
@@ -62,7 +78,10 @@ def first_example(case: str, way: str):
 
 
 def first_batches(kind: str, count: int, way: str):
-    """Endless batches of three lines, of which a loader's first group holds 10,000 epochs. The result is their ids."""
+    """Endless batches of three lines, of which a loader's first group holds 10,000 epochs.
+
+    The result is their ids.
+    """
     task, _, converter = loading.setup("toy")
     import numpy as np
     import seqio

@@ -1,4 +1,6 @@
-"""Each file format against `Text`, on the tiny input and on ten times gcide, with GPT-2's tokenizer."""
+"""Each file format against `Text`, on the tiny input and on ten times gcide,
+with GPT-2's tokenizer.
+"""
 
 import csv
 import glob
@@ -32,8 +34,17 @@ def write_formats(pattern: str, name: str) -> tuple[float, None]:
 
 
 def run() -> None:
-    kinds = {"a.csv": "Table", "a.tsv": "Table", "a.jsonl": "JsonLines", "a.parquet": "Parquet", "a.txt.gz": "Text"}
-    for name, one_file in (("tiny_formats", inputs.repeated(1, 1, "tiny")), ("formats", inputs.repeated(10, 1))):
+    kinds = {
+        "a.csv": "Table",
+        "a.tsv": "Table",
+        "a.jsonl": "JsonLines",
+        "a.parquet": "Parquet",
+        "a.txt.gz": "Text",
+    }
+    for name, one_file in (
+        ("tiny_formats", inputs.repeated(1, 1, "tiny")),
+        ("formats", inputs.repeated(10, 1)),
+    ):
         harness.call(write_formats, one_file, name)
         cases = {f"corpus/{name}/{file}": kind for file, kind in kinds.items()}
         if name == "formats":

@@ -39,7 +39,9 @@ def command(*arguments: str) -> Timing:
 
 def call(function: Callable[..., Any], *arguments: Any) -> Timing:
     """A function that returns `(seconds, result)`, and so leaves its imports out."""
-    timing = command("-m", "benchmarks.harness", function.__module__, function.__name__, json.dumps(arguments))
+    timing = command(
+        "-m", "benchmarks.harness", function.__module__, function.__name__, json.dumps(arguments)
+    )
     timing.seconds, timing.result = json.loads(timing.result.splitlines()[-1])
     return timing
 
@@ -68,8 +70,12 @@ def best(measure: Callable[[], Timing], times: int) -> Timing:
     return min((measure() for _ in range(times)), key=lambda timing: timing.seconds)
 
 
-def in_turns(ours: Callable[[], Timing], theirs: Callable[[], Timing], patience: float = 8) -> list[Timing]:
-    """Each side's best. If theirs takes under `patience` seconds both run again, because a machine's speed drifts."""
+def in_turns(
+    ours: Callable[[], Timing], theirs: Callable[[], Timing], patience: float = 8
+) -> list[Timing]:
+    """Each side's best. If theirs takes under `patience` seconds both run again,
+    because a machine's speed drifts.
+    """
     rounds = [(ours(), theirs())]
     if rounds[0][1].seconds < patience:
         rounds.append((ours(), theirs()))
@@ -82,23 +88,32 @@ def best_of_each(rounds: list[tuple[Timing, Timing]]) -> list[Timing]:
 
 def both_ways(function: Callable[..., Any], *arguments: Any) -> list[Timing]:
     """Calls a function whose last argument is "ours" or "seqio"."""
-    return in_turns(lambda: call(function, *arguments, "ours"), lambda: call(function, *arguments, "seqio"))
+    return in_turns(
+        lambda: call(function, *arguments, "ours"), lambda: call(function, *arguments, "seqio")
+    )
 
 
-def compare(label: str, ours: Timing, peer: str, theirs: Timing, agree: Callable | None = operator.eq) -> None:
-    """`agree` tells from the results whether both came to the same tokens; None where they do different jobs."""
+def compare(
+    label: str, ours: Timing, peer: str, theirs: Timing, agree: Callable | None = operator.eq
+) -> None:
+    """`agree` tells from the results whether both came to the same tokens;
+    None where they do different jobs.
+    """
     if agree and not agree(ours.result, theirs.result):
         FAILURES.append(f"{label}: we came to {ours.result}, and {peer} to {theirs.result}.")
         print(FAILURES[-1], flush=True)
         return
     print(
-        f"{label:<52}{ours.seconds:8.3f} s {ours.megabytes:6.0f} MB | {peer:<16}{theirs.seconds:8.3f} s"
-        f" {theirs.megabytes:6.0f} MB | {theirs.seconds / ours.seconds:6.2f}x",
+        f"{label:<52}{ours.seconds:8.3f} s {ours.megabytes:6.0f} MB |"
+        f" {peer:<16}{theirs.seconds:8.3f} s {theirs.megabytes:6.0f} MB |"
+        f" {theirs.seconds / ours.seconds:6.2f}x",
         flush=True,
     )
 
 
 if __name__ == "__main__":
     module, name, given = sys.argv[1:]
-    print(json.dumps(getattr(importlib.import_module(module), name)(*json.loads(given))), flush=True)
+    print(
+        json.dumps(getattr(importlib.import_module(module), name)(*json.loads(given))), flush=True
+    )
     os._exit(0)

@@ -43,13 +43,16 @@ def _lines(pattern: str) -> list[str]:
 
 
 def _write_shapes() -> None:
-    corpus.write(pathlib.Path("corpus/toy/train.txt"), ["Hello there.", "How are you?", "Fine, thanks."])
+    corpus.write(
+        pathlib.Path("corpus/toy/train.txt"), ["Hello there.", "How are you?", "Fine, thanks."]
+    )
     entries, numbers = _lines("gcide_one/*.txt"), random.Random(0)
     for index in range(MANY_TASKS):
         corpus.write(pathlib.Path(f"corpus/many/{index}.txt"), entries[index::MANY_TASKS])
     shapes = {
         "tiny": entries[::1280],
-        "cjk": [line for start in ("ja", "ko", "zh") for line in _lines(f"handbook/{start}_*.txt")] * 5,
+        "cjk": [line for start in ("ja", "ko", "zh") for line in _lines(f"handbook/{start}_*.txt")]
+        * 5,
         "short": [entry[:11].strip() for entry in entries],
         "long": [" ".join(entries[start : start + 1000]) for start in range(0, len(entries), 1000)],
         "floats": [" ".join(f"{numbers.gauss():.4f}" for _ in range(128)) for _ in range(30_000)],

@@ -1,4 +1,7 @@
-"""One pass over the same cache, through each way of reading it. Results are the count and the sum of real tokens."""
+"""One pass over the same cache, through each way of reading it.
+
+Results are the count and the sum of real tokens.
+"""
 
 import functools
 
@@ -14,7 +17,12 @@ _IDS = {"inputs", "targets", "encoder_input_tokens", "decoder_target_tokens"}
 
 
 def build() -> None:
-    harness.command("-m", "cache_tool", "--module_import=benchmarks.definitions", "--output_cache_dir=loading_cache")
+    harness.command(
+        "-m",
+        "cache_tool",
+        "--module_import=benchmarks.definitions",
+        "--output_cache_dir=loading_cache",
+    )
 
 
 def setup(case: str):
@@ -31,10 +39,16 @@ def setup(case: str):
         return provider, {"inputs": 64, "targets": 512}, seqio.EncDecFeatureConverter
     if isinstance(provider, seqio.Mixture):
         # So that seqio's pass, like ours, holds every example.
-        sample = functools.partial(tf.data.Dataset.sample_from_datasets, stop_on_empty_dataset=False)
+        sample = functools.partial(
+            tf.data.Dataset.sample_from_datasets, stop_on_empty_dataset=False
+        )
         whole = seqio.Mixture("whole", provider.tasks, seqio.mixing_rate_num_examples, sample)
         provider.get_dataset = whole.get_dataset
-    return provider, {"targets": _LENGTHS.get(case, 512)}, None if case == "floats" else seqio.LMFeatureConverter
+    return (
+        provider,
+        {"targets": _LENGTHS.get(case, 512)},
+        None if case == "floats" else seqio.LMFeatureConverter,
+    )
 
 
 def tally(batches) -> tuple[int, int]:
@@ -60,7 +74,9 @@ def batches(provider, lengths, converter, way: str, **changes) -> tuple[int, int
         )
         found = dataset.batch(BATCH).prefetch(2).as_numpy_iterator()
     else:
-        loader = tasks.Loader(provider, lengths, converter and converter(), batch_size=BATCH, **options)
+        loader = tasks.Loader(
+            provider, lengths, converter and converter(), batch_size=BATCH, **options
+        )
         found = loader.as_dataset().as_numpy_iterator() if way == "as_dataset" else loader
     return tally(found)
 
@@ -75,7 +91,9 @@ def as_ours(provider):
     import tasks
 
     if isinstance(provider, seqio.Task):
-        return tasks.Task(provider.name, provider.source, provider.output_features, provider.preprocessors)
+        return tasks.Task(
+            provider.name, provider.source, provider.output_features, provider.preprocessors
+        )
     return tasks.Mixture(provider.name, list(map(as_ours, provider.tasks)), tasks.rates.Examples())
 
 
@@ -88,13 +106,17 @@ def with_own_step(task, kind: str):
         "map": [seqio.map_over_dataset(lambda x: {"targets": x["targets"][::-1]})],
         "filter": [lambda dataset: dataset.filter(lambda x: tf.size(x["targets"]) > 9)],
     }
-    return task.replace(preprocessors=[*task.preprocessors[:3], *steps[kind], *task.preprocessors[3:]])
+    return task.replace(
+        preprocessors=[*task.preprocessors[:3], *steps[kind], *task.preprocessors[3:]]
+    )
 
 
 def read_examples(case: str, way: str):
     provider, lengths, _ = setup(case)
     provider = provider if way == "seqio" else as_ours(provider)
-    return harness.timed(lambda: tally(provider.get_dataset(lengths, **ONE_PASS).as_numpy_iterator()))
+    return harness.timed(
+        lambda: tally(provider.get_dataset(lengths, **ONE_PASS).as_numpy_iterator())
+    )
 
 
 def run() -> None:
@@ -102,6 +124,8 @@ def run() -> None:
     for case in CASES:
         ours, theirs = (harness.call(read_batches, case, way) for way in ("Loader", "seqio"))
         harness.compare(f"{case}, Loader", ours, "seqio", theirs)
-        harness.compare(f"{case}, as_dataset", harness.call(read_batches, case, "as_dataset"), "seqio", theirs)
+        harness.compare(
+            f"{case}, as_dataset", harness.call(read_batches, case, "as_dataset"), "seqio", theirs
+        )
         ours, theirs = harness.both_ways(read_examples, case)
         harness.compare(f"{case}, get_dataset", ours, "seqio", theirs)

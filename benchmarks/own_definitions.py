@@ -3,4 +3,6 @@
 import tasks
 from benchmarks.inputs import SIZES, T5
 
-tasks.register([tasks.Task(case, tasks.Text(f"corpus/{case}/*.txt"), vocabulary=T5) for case in SIZES])
+tasks.register(
+    [tasks.Task(case, tasks.Text(f"corpus/{case}/*.txt"), vocabulary=T5) for case in SIZES]
+)

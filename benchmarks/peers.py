@@ -1,4 +1,6 @@
-"""What Grain, Hugging Face `datasets` and bare TensorFlow do of a `Loader`'s job, on the tokens of the same cache."""
+"""What Grain, Hugging Face `datasets` and bare TensorFlow do of a `Loader`'s job,
+on the tokens of the same cache.
+"""
 
 import functools
 import os
@@ -26,12 +28,18 @@ def _finished(case: str) -> list[np.ndarray]:
 
 
 def read_files(case: str):
-    """The floor: TensorFlow reads the records and parses their ids, in large batches, and does nothing else."""
+    """The floor: TensorFlow reads the records and parses their ids, in large batches,
+    and does nothing else.
+    """
     import tensorflow as tf
 
     paths = list(map(str, pathlib.Path("loading_cache", case).glob("*.tfrecord-*")))
     ids = {"targets": tf.io.RaggedFeature(tf.int64)}
-    dataset = tf.data.TFRecordDataset(paths).batch(2048).map(lambda rows: tf.io.parse_example(rows, ids), 2)
+    dataset = (
+        tf.data.TFRecordDataset(paths)
+        .batch(2048)
+        .map(lambda rows: tf.io.parse_example(rows, ids), 2)
+    )
     return harness.timed(lambda: sum(1 for _ in dataset))
 
 
@@ -53,7 +61,10 @@ def pack_with_grain(case: str):
 
 
 def read_with_datasets(case: str, padded: bool):
-    """`datasets` has no packer, so it gives padded batches, or examples. Its faster way to shuffle counts."""
+    """`datasets` has no packer, so it gives padded batches, or examples.
+
+    Its faster way to shuffle counts.
+    """
     os.environ["HF_HUB_OFFLINE"] = "1"
     examples = _finished(case)
     import datasets
@@ -74,7 +85,9 @@ def read_with_datasets(case: str, padded: bool):
             rows = rows.shuffle(seed=0, keep_in_memory=True)
         else:
             rows = rows.to_iterable_dataset(num_shards=8).shuffle(seed=0)
-        return tally(map(pad, rows.with_format("arrow").iter(BATCH)) if padded else rows.with_format("numpy"))
+        return tally(
+            map(pad, rows.with_format("arrow").iter(BATCH)) if padded else rows.with_format("numpy")
+        )
 
     return min(harness.timed(functools.partial(work, by_index)) for by_index in (True, False))
 
@@ -89,7 +102,22 @@ def run() -> None:
     for case in SIZES:
         packed = harness.call(loading.read_batches, case, "Loader")
         harness.compare(f"{case}, Loader", packed, "Grain", harness.call(pack_with_grain, case))
-        harness.compare(f"{case}, Loader", packed, "read and parse", harness.call(read_files, case), None)
-        padded, examples = harness.call(read_padded, case), harness.call(loading.read_examples, case, "ours")
-        harness.compare(f"{case}, Loader, padded", padded, "datasets", harness.call(read_with_datasets, case, True))
-        harness.compare(f"{case}, get_dataset", examples, "datasets", harness.call(read_with_datasets, case, False))
+        harness.compare(
+            f"{case}, Loader", packed, "read and parse", harness.call(read_files, case), None
+        )
+        padded, examples = (
+            harness.call(read_padded, case),
+            harness.call(loading.read_examples, case, "ours"),
+        )
+        harness.compare(
+            f"{case}, Loader, padded",
+            padded,
+            "datasets",
+            harness.call(read_with_datasets, case, True),
+        )
+        harness.compare(
+            f"{case}, get_dataset",
+            examples,
+            "datasets",
+            harness.call(read_with_datasets, case, False),
+        )

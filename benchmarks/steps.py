@@ -1,4 +1,6 @@
-"""Each step, source and kind of batch, through each way of reading, against the same job in seqio and tf.data."""
+"""Each step, source and kind of batch, through each way of reading,
+against the same job in seqio and tf.data.
+"""
 
 import collections
 import dataclasses
@@ -32,7 +34,10 @@ def _objective(job: Job, name: str, is_ours: bool) -> None:
     import tasks
     from benchmarks import equivalents
 
-    step, eos = getattr(tasks.preprocessors if is_ours else equivalents, name), seqio.preprocessors.append_eos
+    step, eos = (
+        getattr(tasks.preprocessors if is_ours else equivalents, name),
+        seqio.preprocessors.append_eos,
+    )
     features, job.lengths = job.task.output_features, {"targets": 512}
     if name in ("prefix_lm", "span_corruption"):
         features = dict.fromkeys(["inputs", "targets"], features["targets"])
@@ -41,7 +46,9 @@ def _objective(job: Job, name: str, is_ours: bool) -> None:
     if name in ("concatenate", "span_corruption"):  # Their rows are full already.
         job.converter = functools.partial(job.converter, pack=False)
     last = [step, eos] if name == "span_corruption" else [eos, step]
-    job.task = job.task.replace(preprocessors=[*job.task.preprocessors[:3], *last], output_features=features)
+    job.task = job.task.replace(
+        preprocessors=[*job.task.preprocessors[:3], *last], output_features=features
+    )
 
 
 def _job(feature: str, case: str, is_ours: bool) -> Job:
@@ -64,9 +71,14 @@ def _job(feature: str, case: str, is_ours: bool) -> Job:
     elif feature in ("no cache, TFDS", "no cache, generator"):
         import benchmarks.sources  # noqa: F401
 
-        job.task = seqio.TaskRegistry.get(f"{feature.split()[-1].lower()}_{case}_{'ours' if is_ours else 'seqio'}")
+        job.task = seqio.TaskRegistry.get(
+            f"{feature.split()[-1].lower()}_{case}_{'ours' if is_ours else 'seqio'}"
+        )
         if feature.endswith("generator"):
-            job.lengths, job.converter = {"targets": 40}, functools.partial(job.converter, pack=False)
+            job.lengths, job.converter = (
+                {"targets": 40},
+                functools.partial(job.converter, pack=False),
+            )
     return job
 
 
@@ -82,7 +94,9 @@ def read(feature: str, case: str, way: str):
         return harness.timed(lambda: loading.tally(_budgeted(job, examples, way)))
     if way in ("get_dataset", "seqio examples"):
         return harness.timed(lambda: loading.tally(examples().as_numpy_iterator()))
-    return harness.timed(lambda: loading.batches(task, job.lengths, job.converter, way, use_cached=job.use_cached))
+    return harness.timed(
+        lambda: loading.batches(task, job.lengths, job.converter, way, use_cached=job.use_cached)
+    )
 
 
 def _budgeted(job: Job, examples, way: str):
@@ -93,8 +107,12 @@ def _budgeted(job: Job, examples, way: str):
         return equivalents.under_budget(examples(), BUDGET).as_numpy_iterator()
     if way == "get_dataset":
         batches = tasks.max_token_bucketize(examples(), BUDGET, include_padding=True)
-        return batches.map(lambda batch: {"targets": batch["targets"].to_tensor()}).as_numpy_iterator()
-    loader = tasks.Loader(job.task, job.lengths, job.converter(pack=False), max_tokens=BUDGET, **ONE_PASS)
+        return batches.map(
+            lambda batch: {"targets": batch["targets"].to_tensor()}
+        ).as_numpy_iterator()
+    loader = tasks.Loader(
+        job.task, job.lengths, job.converter(pack=False), max_tokens=BUDGET, **ONE_PASS
+    )
     return loader.as_dataset().as_numpy_iterator() if way == "as_dataset" else loader
 
 
@@ -115,7 +133,10 @@ def properties() -> tuple[float, str]:
             loader.set_state(state)
             next(loader)
 
-    text = f"rows {fill(make(True, batch_size=BATCH)):.2%} full; padding {1 - fill(make(False, max_tokens=BUDGET)):.2%}"
+    text = (
+        f"rows {fill(make(True, batch_size=BATCH)):.2%} full; padding"
+        f" {1 - fill(make(False, max_tokens=BUDGET)):.2%}"
+    )
     for step in (10, 10_000, 1_000_000):
         with make(True, num_epochs=None, batch_size=1) as loader:
             collections.deque(itertools.islice(loader, step), 0)
@@ -134,7 +155,9 @@ def _copy_without_our_files() -> None:
 
 
 def _agree(feature: str, ours: list[int], theirs: list[int]) -> bool:
-    if feature == "span_corruption":  # The noise is random, and tf.data drops a short window of each 4,096 documents.
+    if (
+        feature == "span_corruption"
+    ):  # The noise is random, and tf.data drops a short window of each 4,096 documents.
         return 0 <= ours[0] - theirs[0] <= 512 + 114 + 0.002 * theirs[0]
     if feature == "no cache":  # The two tokenizers break a few ties differently.
         return ours[0] == theirs[0] and abs(ours[1] / theirs[1] - 1) < 1e-5
@@ -145,12 +168,18 @@ def compare(feature: str, case: str) -> None:
     measure = functools.partial(harness.call, read, feature, case)
     baseline = functools.cache(measure)
     for way in ("Loader", "as_dataset", *(() if feature == "own converter" else ("get_dataset",))):
-        their_way = "seqio examples" if way == "get_dataset" and feature != "token budget" else "seqio"
+        their_way = (
+            "seqio examples" if way == "get_dataset" and feature != "token budget" else "seqio"
+        )
         rounds = [(baseline(their_way), measure(way))]
-        if rounds[0][0].seconds < 1.5 * rounds[0][1].seconds:  # Closer than a machine's speed drifts.
+        if (
+            rounds[0][0].seconds < 1.5 * rounds[0][1].seconds
+        ):  # Closer than a machine's speed drifts.
             rounds.append((measure(their_way), measure(way)))
         theirs, ours = harness.best_of_each(rounds)
-        harness.compare(f"{case}, {feature}, {way}", ours, "seqio", theirs, functools.partial(_agree, feature))
+        harness.compare(
+            f"{case}, {feature}, {way}", ours, "seqio", theirs, functools.partial(_agree, feature)
+        )
 
 
 def run() -> None:

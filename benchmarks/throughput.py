@@ -10,29 +10,39 @@ import shutil
 from benchmarks import harness, inputs
 
 
-def build(kind: str, pattern: str, vocabulary: str, flags: list[str], times: int = 2) -> tuple[float, int]:
+def build(
+    kind: str, pattern: str, vocabulary: str, flags: list[str], times: int = 2
+) -> tuple[float, int]:
     import cache_tool
 
     cache_tool.startup.take_over_process()
     pathlib.Path("one.gin").write_text(
-        f"t/Task.source = @{kind}()\nt/{kind}.files = {pattern!r}\nt/Task.vocabulary = {vocabulary!r}\n"
+        f"t/Task.source = @{kind}()\nt/{kind}.files = {pattern!r}\nt/Task.vocabulary ="
+        f" {vocabulary!r}\n"
     )
     runs = []
     for _ in range(times):
         shutil.rmtree("one_cache", ignore_errors=True)
         seconds, status = harness.timed(
-            lambda: cache_tool.main(["--gin_file=one.gin", "--output_cache_dir=one_cache", *flags]), 1
+            lambda: cache_tool.main(["--gin_file=one.gin", "--output_cache_dir=one_cache", *flags]),
+            1,
         )
         assert status == 0
         runs.append(seconds)
-    return min(runs), json.loads(pathlib.Path("one_cache/t/stats.train.json").read_text())["targets_tokens"]
+    return (
+        min(runs),
+        json.loads(pathlib.Path("one_cache/t/stats.train.json").read_text())["targets_tokens"],
+    )
 
 
 def bare_sentencepiece(pattern: str) -> tuple[float, int]:
     import sentencepiece
 
     model = sentencepiece.SentencePieceProcessor(model_file=inputs.T5)
-    return _on_all_cores(lambda batch: sum(map(len, model.encode(batch, num_threads=1, return_type="numpy"))), pattern)
+    return _on_all_cores(
+        lambda batch: sum(map(len, model.encode(batch, num_threads=1, return_type="numpy"))),
+        pattern,
+    )
 
 
 def bare_tokenizers(pattern: str, vocabulary: str) -> tuple[float, int]:
@@ -51,7 +61,11 @@ def bare_tokenizers(pattern: str, vocabulary: str) -> tuple[float, int]:
 
 def _on_all_cores(count, pattern: str) -> tuple[float, int]:
     """A batch for each thread, which is the fastest form here. The lines are read beforehand."""
-    lines = [line for path in glob.glob(pattern) for line in pathlib.Path(path).read_text("utf-8").split("\n")[:-1]]
+    lines = [
+        line
+        for path in glob.glob(pattern)
+        for line in pathlib.Path(path).read_text("utf-8").split("\n")[:-1]
+    ]
     batches = [lines[start : start + 2048] for start in range(0, len(lines), 2048)]
     with concurrent.futures.ThreadPoolExecutor(harness.CORES) as pool:
         return harness.timed(lambda: sum(pool.map(count, batches)), 2, 60)
@@ -70,10 +84,16 @@ def hugging_face(pattern: str, vocabulary: str) -> tuple[float, int]:
 
     def measure(ids_of) -> tuple[float, int]:
         def encode(batch):
-            return {"input_ids": list(map(ids_of, tokenizer.encode_batch(batch["text"], add_special_tokens=False)))}
+            return {
+                "input_ids": list(
+                    map(ids_of, tokenizer.encode_batch(batch["text"], add_special_tokens=False))
+                )
+            }
 
         def work():
-            rows = datasets.Dataset.from_text(glob.glob(pattern), cache_dir="hf_work", num_proc=harness.CORES)
+            rows = datasets.Dataset.from_text(
+                glob.glob(pattern), cache_dir="hf_work", num_proc=harness.CORES
+            )
             rows = rows.map(encode, batched=True, num_proc=harness.CORES)
             rows.shuffle(seed=0).save_to_disk("hf_saved", num_proc=harness.CORES)
             return rows
@@ -83,7 +103,10 @@ def hugging_face(pattern: str, vocabulary: str) -> tuple[float, int]:
         seconds, rows = harness.timed(work, 1)
         return seconds, pc.sum(pc.list_value_length(rows.data["input_ids"])).as_py()
 
-    return min(measure(lambda encoding: encoding.ids), measure(lambda encoding: np.from_dlpack(encoding.ids_dlpack)))
+    return min(
+        measure(lambda encoding: encoding.ids),
+        measure(lambda encoding: np.from_dlpack(encoding.ids_dlpack)),
+    )
 
 
 def ours(pattern: str, vocabulary: str, *flags: str) -> harness.Timing:
@@ -91,12 +114,16 @@ def ours(pattern: str, vocabulary: str, *flags: str) -> harness.Timing:
 
 
 def counting(label: str, *job: str) -> None:
-    counted, plain = harness.in_turns(lambda: ours(*job, "--enable_char_counts"), lambda: ours(*job), 30)
+    counted, plain = harness.in_turns(
+        lambda: ours(*job, "--enable_char_counts"), lambda: ours(*job), 30
+    )
     harness.compare(f"{label}, --enable_char_counts", counted, "without", plain)
 
 
 def against_hugging_face(label: str, *job: str) -> None:
-    timing, theirs = harness.in_turns(lambda: ours(*job), lambda: harness.call(hugging_face, *job), 30)
+    timing, theirs = harness.in_turns(
+        lambda: ours(*job), lambda: harness.call(hugging_face, *job), 30
+    )
     harness.compare(label, timing, "datasets", theirs)
     harness.compare(label, timing, "tokenizers", harness.call(bare_tokenizers, *job))
 

@@ -31,13 +31,18 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     if not (values.module_import or values.gin_file) and (problem := _parse_others(rest, values)):
         return _fail(problem, 2)
     if hiding := startup.hiding_file():
-        return _fail(f"{hiding} hides the `tasks` package. Rename it, as to my_tasks.py, and import that name.")
+        return _fail(
+            f"{hiding} hides the `tasks` package. Rename it, as to my_tasks.py, and import that"
+            " name."
+        )
     try:
         if owns_process:
             startup.take_over_process()
         return _run(command, values, rest, list(arguments))
     except KeyboardInterrupt:
-        return _fail("Interrupted. Run the same command again to go on from the finished work.", 130)
+        return _fail(
+            "Interrupted. Run the same command again to go on from the finished work.", 130
+        )
 
 
 def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: list[str]) -> int:
@@ -66,7 +71,10 @@ def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: lis
 
 
 def _parse_others(words: list[str], values: flags.FlagValues) -> str | None:
-    """Gives absl's global flags the arguments that are not ours. Returns what is wrong, if anything."""
+    """Gives absl's global flags the arguments that are not ours.
+
+    Returns what is wrong, if anything.
+    """
     try:
         _, *unknown = flags.FLAGS(["cache_tool", *words], known_only=True)
     except flags.Error as error:
@@ -74,11 +82,14 @@ def _parse_others(words: list[str], values: flags.FlagValues) -> str | None:
     if not unknown:
         return None
     word = unknown[0].partition("=")[0]
-    kind, known = (
-        ("flag", [f"--{name}" for name in values]) if word.startswith("-") else ("command", tool_flags.COMMANDS)
-    )
+    if word.startswith("-"):
+        kind, known = "flag", [f"--{name}" for name in values]
+    else:
+        kind, known = "command", list(tool_flags.COMMANDS)
     close = difflib.get_close_matches(word, known, n=1)
-    return f"Unknown {kind} '{word}'. " + (f"Did you mean '{close[0]}'?" if close else "See --help.")
+    return f"Unknown {kind} '{word}'. " + (
+        f"Did you mean '{close[0]}'?" if close else "See --help."
+    )
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -42,5 +42,6 @@ def _commands(arguments: Sequence[str]) -> list[str]:
     return [
         shlex.join([sys.executable, "-m", "venv", folder]),
         shlex.join([os.path.join(folder, "bin", "pip"), "install", "--no-deps", "tokenizers>=1.0"]),
-        f"PYTHONPATH={shlex.quote(path)} " + shlex.join([sys.executable, "-m", "cache_tool", *arguments]),
+        f"PYTHONPATH={shlex.quote(path)} "
+        + shlex.join([sys.executable, "-m", "cache_tool", *arguments]),
     ]

@@ -31,7 +31,8 @@ def select(entries: Sequence[str], excluded: Sequence[str]) -> Selection:
     """Raises for an entry that matches nothing."""
     if not registry.everything():
         raise TaskcacheError(
-            "No task is defined. Call tasks.register(...) in a module, or bind NAME/Task.source in gin."
+            "No task is defined. Call tasks.register(...) in a module, or bind NAME/Task.source in"
+            " gin."
         )
     left_out = {name for entry in excluded for name in _names_excluded_by(entry)}
     mixtures: dict[str, MixtureDescription] = {}
@@ -59,7 +60,10 @@ def task_named(name: str) -> TaskDescription:
         for task in _tasks_of(describe(definition)):
             if task.name == name:
                 return task
-    raise TaskcacheError(f"A worker has no task '{name}'. Workers get only what --gin_file and --module_import define.")
+    raise TaskcacheError(
+        f"A worker has no task '{name}'. Workers get only what --gin_file and --module_import"
+        " define."
+    )
 
 
 def _names_excluded_by(entry: str) -> Iterator[str]:
@@ -87,7 +91,9 @@ def _matching(entry: str) -> list[TaskOrMixture]:
     try:
         pattern = re.compile(entry)
     except re.error as error:
-        raise TaskcacheError(f"'{entry}' is not a regex ({error}). Write .* for any text.") from None
+        raise TaskcacheError(
+            f"'{entry}' is not a regex ({error}). Write .* for any text."
+        ) from None
     everything = registry.everything()
     return [each for each in everything if each.name == entry or pattern.fullmatch(each.name)]
 

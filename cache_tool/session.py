@@ -1,4 +1,6 @@
-"""Loads the definitions that the flags name, and sets the cache folders for the length of a command."""
+"""Loads the definitions that the flags name,
+and sets the cache folders for the length of a command.
+"""
 
 import contextlib
 import os
@@ -21,12 +23,22 @@ def output_folder(values: flags.FlagValues) -> str:
 
 @contextlib.contextmanager
 def loaded(values: flags.FlagValues, arguments: list[str]) -> Iterator[Setup]:
-    """Within this, the registries hold the definitions, and the output folder is the first cache folder."""
+    """Within this, the registries hold the definitions,
+    and the output folder is the first cache folder.
+    """
     gin_files = values.gin_file or ([] if values.module_import else [_demo()])
     setup = Setup(
-        gin_files, values.gin_bindings, values.module_import, values.gin_search_paths, values.tfds_data_dir, arguments
+        gin_files,
+        values.gin_bindings,
+        values.module_import,
+        values.gin_search_paths,
+        values.tfds_data_dir,
+        arguments,
     )
-    output, others = output_folder(values), [os.path.expanduser(path) for path in values.tasks_additional_cache_dirs]
+    output, others = (
+        output_folder(values),
+        [os.path.expanduser(path) for path in values.tasks_additional_cache_dirs],
+    )
     for folder in (output, *others):
         lookup.check_folder(folder)
     before = list(seqio.get_global_cache_dirs())
@@ -34,11 +46,15 @@ def loaded(values: flags.FlagValues, arguments: list[str]) -> Iterator[Setup]:
     seqio.add_global_cache_dirs([output, *others])
     try:
         setup.apply()
-        of_modules = [path for path in seqio.get_global_cache_dirs() if path not in (output, *others)]
+        of_modules = [
+            path for path in seqio.get_global_cache_dirs() if path not in (output, *others)
+        ]
         before += [path for path in of_modules if path not in before]
         seqio.set_global_cache_dirs([output, *of_modules, *others])
         # With a folder of its own, a run has nothing to do with the default one.
-        with lookup.only([output, *(path for path in of_modules if path != lookup.default_folder()), *others]):
+        with lookup.only(
+            [output, *(path for path in of_modules if path != lookup.default_folder()), *others]
+        ):
             yield setup
     finally:
         seqio.set_global_cache_dirs([*before, lookup.default_folder()])

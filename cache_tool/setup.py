@@ -1,4 +1,7 @@
-"""What a process needs to get the definitions. Workers load them anew, because they do not pickle."""
+"""What a process needs to get the definitions.
+
+Workers load them anew, because they do not pickle.
+"""
 
 import dataclasses
 import threading

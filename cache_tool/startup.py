@@ -15,7 +15,8 @@ from typing import Any
 
 import absl.logging
 
-# TensorFlow and seqio import these at once, and caching seldom uses them. Keras alone takes a second.
+# TensorFlow and seqio import these at once, and caching seldom uses them.
+# Keras alone takes a second.
 _DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove", "flax.linen")
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_OPTIONS = {-1: 256 << 20, -2: 16 << 20, -3: 32 << 20}
@@ -23,7 +24,9 @@ _MALLOC_OPTIONS = {-1: 256 << 20, -2: 16 << 20, -3: 32 << 20}
 
 def hiding_file() -> str | None:
     """The user's file or folder that `import tasks` would find in place of our package, if any."""
-    ours = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "tasks", "__init__.py")
+    ours = os.path.join(
+        os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "tasks", "__init__.py"
+    )
     spec = importlib.util.find_spec("tasks")
     return spec.origin if spec and spec.origin and not os.path.samefile(spec.origin, ours) else None
 
@@ -40,7 +43,9 @@ def take_over_process() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default each chunk's buffers go back to the system, and faulting them in again takes a fifth of a build."""
+    """By default each chunk's buffers go back to the system,
+    and faulting them in again takes a fifth of a build.
+    """
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # Arrow's allocator.
     if platform.libc_ver()[0] == "glibc":
         for option, size in _MALLOC_OPTIONS.items():
@@ -50,7 +55,8 @@ def _keep_freed_memory() -> None:
 def import_quickly() -> None:
     """Imports `tasks` for the first time."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # These two log before TensorFlow reads its log level. Caching needs no GPU, and must not take a trainer's.
+    # These two log before TensorFlow reads its log level.
+    # Caching needs no GPU, and must not take a trainer's.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
     # The collector would scan TensorFlow's objects over and over, and they all stay.

@@ -20,24 +20,36 @@ _HEADER = ("task", "split", "examples", "tokens", "characters", "unknown", "bad 
 _MANY_UNKNOWN = 0.02
 
 
-def show(caches: Sequence[tuple[TaskDescription, Cache | None, str]], mixtures: Sequence[MixtureDescription]) -> None:
+def show(
+    caches: Sequence[tuple[TaskDescription, Cache | None, str]],
+    mixtures: Sequence[MixtureDescription],
+) -> None:
     """Prints a row for each split of each task, with its status, and then each mixture."""
     rows: list[tuple[str, ...]] = []
     remarks = []
     for task, cache, status in caches:
         if cache is None:
             rows.append((task.name, "", "", "", "", "", "", status))
-        for split in cache.splits if cache else ():
-            assert cache
+            continue
+        for split in cache.splits:
             written = cache.manifest.splits[split] if cache.manifest else None
             unknown = cache.unknown_share(split)
             sizes = stats.sizes(task.output_features, cache.stats(split))
             skipped = terminal.number(written.skipped_rows or None) if written else ""
-            rows.append((task.name, split, *map(terminal.number, sizes), terminal.percent(unknown), skipped, status))
+            rows.append(
+                (
+                    task.name,
+                    split,
+                    *map(terminal.number, sizes),
+                    terminal.percent(unknown),
+                    skipped,
+                    status,
+                )
+            )
             if unknown and unknown >= _MANY_UNKNOWN:
                 remarks.append(
-                    f"warning: {unknown:.1%} of the tokens of '{task.name}' ({split}) are unknown to its vocabulary."
-                    " The text that they stand for is lost."
+                    f"warning: {unknown:.1%} of the tokens of '{task.name}' ({split}) are unknown"
+                    " to its vocabulary. The text that they stand for is lost."
                 )
     print(terminal.table(_HEADER, rows, left=(0, 1, 7)), *remarks, sep="\n")
     for line in vocabulary_lines(task for task, cache, _ in caches if cache):
@@ -48,7 +60,9 @@ def show(caches: Sequence[tuple[TaskDescription, Cache | None, str]], mixtures: 
 
 def vocabulary_lines(tasks: Iterable[TaskDescription]) -> list[str]:
     """A line for each vocabulary, with the BOS and EOS in use."""
-    lines = (markers.describe(f.vocabulary) for task in tasks for f in task.output_features.values())
+    lines = (
+        markers.describe(f.vocabulary) for task in tasks for f in task.output_features.values()
+    )
     return list(dict.fromkeys(filter(None, lines)))
 
 

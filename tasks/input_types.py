@@ -57,7 +57,10 @@ def sparse_binary_vector_sub_sequence(dim: int) -> InputType:
 
 
 def sparse_vector(dim: int) -> InputType:
-    """`(place, value)` pairs with distinct places below `dim`. They become the features NAME and NAME_values."""
+    """`(place, value)` pairs with distinct places below `dim`.
+
+    They become the features NAME and NAME_values.
+    """
     return InputType("sparse_vector", dim, 0)
 
 

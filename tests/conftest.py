@@ -3,7 +3,9 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 # Cloud clients and TFDS would otherwise look for credentials and public copies.
-os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(
+    NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
+)
 
 import contextlib
 import dataclasses
@@ -55,7 +57,10 @@ def tool():
     """Runs the tool in this process, on what is registered. It must succeed unless `fails` says what it prints."""
 
     def run(*arguments, fails=None):
-        if not any(a.startswith(("--gin_file", "--module_import")) for a in arguments) and seqio.TaskRegistry.names():
+        if (
+            not any(a.startswith(("--gin_file", "--module_import")) for a in arguments)
+            and seqio.TaskRegistry.names()
+        ):
             arguments = (*arguments, "--module_import=tasks")
         out, err = io.StringIO(), io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
@@ -78,13 +83,22 @@ def sentence_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fallback_model(tmp_path_factory):
-    return train_model(tmp_path_factory.mktemp("model") / "bpe.model", model_type="bpe", byte_fallback=True)
+    return train_model(
+        tmp_path_factory.mktemp("model") / "bpe.model", model_type="bpe", byte_fallback=True
+    )
 
 
 def train_model(path, **options):
     with path.open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(helpers.prose(2000)), model_writer=file, vocab_size=600, minloglevel=2,
-            pad_id=0, eos_id=1, unk_id=2, bos_id=-1, **options,
-        )  # fmt: skip
+            sentence_iterator=iter(helpers.prose(2000)),
+            model_writer=file,
+            vocab_size=600,
+            minloglevel=2,
+            pad_id=0,
+            eos_id=1,
+            unk_id=2,
+            bos_id=-1,
+            **options,
+        )
     return str(path)

@@ -24,7 +24,9 @@ BYTES = seqio.ByteVocabulary()
 @functools.cache
 def prose(count):
     """Distinct lines of real English."""
-    lines = (" ".join(line.split()) for text in topics.topics.values() for line in text.splitlines())
+    lines = (
+        " ".join(line.split()) for text in topics.topics.values() for line in text.splitlines()
+    )
     return list(dict.fromkeys(line for line in lines if line))[:count]
 
 
@@ -56,7 +58,11 @@ def write_code(path, code):
 
 
 def text_task(name, lines, split="train", **arguments):
-    task = tasks.Task(name, tasks.Text({split: write(f"{name}.txt", lines)}), **{"vocabulary": "bytes", **arguments})
+    task = tasks.Task(
+        name,
+        tasks.Text({split: write(f"{name}.txt", lines)}),
+        **{"vocabulary": "bytes", **arguments},
+    )
     tasks.register(task)
     return task
 
@@ -73,16 +79,25 @@ def plain(dataset):
     """A dataset's examples as dicts of Python values."""
 
     def value(tensor):
-        return tensor.to_list() if isinstance(tensor, tf.RaggedTensor) else np.asarray(tensor).tolist()
+        return (
+            tensor.to_list() if isinstance(tensor, tf.RaggedTensor) else np.asarray(tensor).tolist()
+        )
 
-    return [{name: value(tensor) for name, tensor in sorted(example.items())} for example in dataset]
+    return [
+        {name: value(tensor) for name, tensor in sorted(example.items())} for example in dataset
+    ]
 
 
 def rows(source, split="train"):
     """A file source's examples, without TensorFlow."""
     pieces = source.pieces(source.find_files(split), 1 << 20)
-    found = (row for piece in pieces for chunk in source.read(split, piece) for row in chunk.to_pylist())
-    return [{name: v.decode() if isinstance(v, bytes) else v for name, v in row.items()} for row in found]
+    found = (
+        row for piece in pieces for chunk in source.read(split, piece) for row in chunk.to_pylist()
+    )
+    return [
+        {name: v.decode() if isinstance(v, bytes) else v for name, v in row.items()}
+        for row in found
+    ]
 
 
 def stats(task, split="train", root="cache"):
@@ -92,7 +107,9 @@ def stats(task, split="train", root="cache"):
 def snapshot(folder):
     """The bytes of a cache, without the file that remembers when the sources last changed."""
     files = (
-        path for path in pathlib.Path(folder).rglob("*") if path.is_file() and path.name != "taskcache-hashes.json"
+        path
+        for path in pathlib.Path(folder).rglob("*")
+        if path.is_file() and path.name != "taskcache-hashes.json"
     )
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
@@ -111,7 +128,11 @@ def forget_definitions(project="."):
 
 def start(*arguments, **options):
     """Starts Python in the working folder, with this checkout on its path."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.getcwd()]), **options.pop("env", {})}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.getcwd()]),
+        **options.pop("env", {}),
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *arguments], env=environment, **{**pipes, **options})
 

@@ -26,7 +26,10 @@ def test_examples_run(tool, page):
     write("my_steps.py", ["import seqio", "@seqio.map_over_dataset", step])
     blocks = re.findall(r"```(python|gin)\n(.*?)```", page.read_text(), re.DOTALL)
     if statements := [code for language, code in blocks if language == "gin"]:
-        assert "share of characters" in tool(f"--gin_file={write('my.gin', statements)}", "--enable_char_counts").out
+        assert (
+            "share of characters"
+            in tool(f"--gin_file={write('my.gin', statements)}", "--enable_char_counts").out
+        )
         helpers.forget_definitions()
     script = write("page.py", [code for language, code in blocks if language == "python"])
     if page.name == "README.md":  # In a process of its own, which ends with its loader open.

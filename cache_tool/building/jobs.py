@@ -1,4 +1,6 @@
-"""A job is a piece of work that leaves its result in a file, so that any process can do it, once or twice."""
+"""A job is a piece of work that leaves its result in a file, so that any process can do it,
+once or twice.
+"""
 
 import abc
 import dataclasses

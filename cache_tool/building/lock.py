@@ -1,4 +1,5 @@
-"""Lets one builder at a time work on a task, on any filesystem that lists a file once it is written.
+"""Lets one builder at a time work on a task,
+on any filesystem that lists a file once it is written.
 
 A builder writes a claim of its own, and holds the lock if it then sees no other live claim.
 """
@@ -31,7 +32,9 @@ class Lock:
         self._folder, self._start = os.path.split(prefix)
         self._task = task
         # The name says who made the claim, since a killed builder may leave the file empty.
-        self._path = f"{prefix}{_machine()}-{os.getpid()}-{_started(os.getpid())}-{uuid.uuid4().hex}"
+        self._path = (
+            f"{prefix}{_machine()}-{os.getpid()}-{_started(os.getpid())}-{uuid.uuid4().hex}"
+        )
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -51,17 +54,25 @@ class Lock:
     def check(self) -> None:
         """Raises if another builder took this one for dead."""
         if not tf.io.gfile.exists(self._path):
-            raise TaskcacheError(f"Another builder has taken over '{self._task}' while this one was stalled.")
+            raise TaskcacheError(
+                f"Another builder has taken over '{self._task}' while this one was stalled."
+            )
 
     def _acquire(self) -> None:
         tf.io.gfile.makedirs(self._folder)
         said = False
         while True:
             self._claim()
-            others = [name for name in storage.names_in(self._folder) if name.startswith(self._start)]
+            others = [
+                name for name in storage.names_in(self._folder) if name.startswith(self._start)
+            ]
             if os.path.basename(self._path) not in others:
-                raise TransientError(f"Cannot list {self._folder}: a file just written is not shown.")
-            if not [name for name in others if name != os.path.basename(self._path) and self._is_live(name)]:
+                raise TransientError(
+                    f"Cannot list {self._folder}: a file just written is not shown."
+                )
+            others.remove(os.path.basename(self._path))
+            live = list(filter(self._is_live, others))  # Of all, so that every dead one is removed.
+            if not live:
                 return
             storage.remove(self._path)
             if not said:
@@ -102,11 +113,13 @@ def _machine() -> str:
 
 
 def _started(process: int) -> int | None:
-    """When a process started, which tells it from a later one with the same id; None if it has ended."""
+    """When a process started, which tells it from a later one with the same id;
+    None if it has ended.
+    """
     try:
         found = psutil.Process(process)
-        return (
-            None if found.status() == psutil.STATUS_ZOMBIE else round((found.create_time() - psutil.boot_time()) * 10)
-        )
+        if found.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return round((found.create_time() - psutil.boot_time()) * 10)
     except psutil.NoSuchProcess:
         return None

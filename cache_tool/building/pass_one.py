@@ -40,13 +40,8 @@ class Findings:
 
     def add(self, other: "Findings") -> None:
         """Takes in the findings of more examples."""
-        for name in {*(self.features or {}), *(other.features or {})} if self.features and other.features else ():
-            ours, theirs = self.features.get(name), other.features.get(name)  # type: ignore[union-attr]
-            if ours != theirs:
-                raise TaskcacheError(
-                    f"Feature '{name}' is {ours} in some examples and {theirs} in others."
-                    " Only its first dimension may vary: pad it, or make it a tf.RaggedTensor."
-                )
+        if self.features and other.features:
+            _check_same_features(self.features, other.features)
         self.features = self.features or other.features
         self.tally.add(other.tally)
         self.skipped.update(other.skipped)
@@ -58,7 +53,20 @@ class Findings:
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Findings":
         """The reverse of `to_json`."""
-        return cls(stats.Tally.from_json(value["tally"]), value["features"], collections.Counter(value["skipped"]))
+        return cls(
+            stats.Tally.from_json(value["tally"]),
+            value["features"],
+            collections.Counter(value["skipped"]),
+        )
+
+
+def _check_same_features(first: dict[str, Any], second: dict[str, Any]) -> None:
+    for name in first.keys() | second.keys():
+        if first.get(name) != second.get(name):
+            raise TaskcacheError(
+                f"Feature '{name}' is {first.get(name)} in some examples and {second.get(name)} in"
+                " others. Only its first dimension may vary: pad it, or make it a tf.RaggedTensor."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +88,9 @@ class UnitJob(Job):
         compressed = any(piece.file.compression for piece in self.unit.pieces)
         # A unit that could not be cut makes several runs, which idle threads share.
         is_cut = self.unit.shard is None and not compressed and self.size <= units.MAX_BYTES
-        run_bytes = 2 * units.MAX_BYTES if is_cut else min(max(self.size // 8, 1 << 20), units.MAX_BYTES)
+        run_bytes = (
+            2 * units.MAX_BYTES if is_cut else min(max(self.size // 8, 1 << 20), units.MAX_BYTES)
+        )
         is_one_file = all(piece.file.path == self.unit.name for piece in self.unit.pieces)
         reader = units.read(task, self.split, self.unit, self.seed, skipped)
         for number in itertools.count():
@@ -93,7 +103,10 @@ class UnitJob(Job):
                         break
             if not group:
                 break
-            yield functools.partial(self._write_run, task, steps, number, group), held // (3 if compressed else 1)
+            yield (
+                functools.partial(self._write_run, task, steps, number, group),
+                held // (3 if compressed else 1),
+            )
         yield (lambda: (None, Findings(skipped=skipped))), 0
 
     def combine(self, results: list[tuple[runs.Run | None, Findings]]) -> Any:
@@ -101,17 +114,24 @@ class UnitJob(Job):
         with locating_errors(self.task, self.split):
             for _, findings in results:
                 total.add(findings)
-        return {"runs": [dataclasses.astuple(run) for run, _ in results if run], "findings": total.to_json()}
+        return {
+            "runs": [dataclasses.astuple(run) for run, _ in results if run],
+            "findings": total.to_json(),
+        }
 
     def _write_run(
         self, task: TaskDescription, steps: Steps, number: int, group: list[tuple[str, Chunk]]
     ) -> tuple[runs.Run | None, Findings]:
         try:
             with locating_errors(self.task, self.split, group[0][0]):
-                records, findings = self._records(task, steps, number, [chunk for _, chunk in group])
+                records, findings = self._records(
+                    task, steps, number, [chunk for _, chunk in group]
+                )
         except Exception:
             # Small files go through the steps together. Alone, the one at fault shows itself.
-            for file, chunk in group if group[0][0] != group[-1][0] else ():
+            if group[0][0] == group[-1][0]:
+                raise
+            for file, chunk in group:
                 try:
                     with locating_errors(self.task, self.split, file):
                         self._records(task, steps, number, [chunk])
@@ -136,22 +156,29 @@ class UnitJob(Job):
     ) -> tuple[list[pa.Array], Findings]:
         records, findings = [], Findings()
         # A foreign step is traced for each chunk, so it gets large ones.
-        size = _CHUNK_BYTES if all(map(step_kinds.chunk_function, steps.steps)) else units.MAX_BYTES * 4
+        are_known = all(map(step_kinds.chunk_function, steps.steps))
+        size = _CHUNK_BYTES if are_known else units.MAX_BYTES * 4
         for index, chunk in enumerate(chunks.resized(parts, size)):
             seed = randomness.seed_of(self.seed, self.task, self.split, self.number, number, index)
             chunk, source_characters = finish_steps(task, steps, chunk, seed, self.count_characters)
             if not chunk.num_rows:
                 continue
-            found = Findings(stats.count_tokens(chunk, task.output_features), features.describe(chunk.schema))
+            found = Findings(
+                stats.count_tokens(chunk, task.output_features), features.describe(chunk.schema)
+            )
             if self.count_characters:
-                found.tally.sums.update({**source_characters, **stats.count_characters(chunk, task.output_features)})
+                found.tally.sums.update(
+                    {**source_characters, **stats.count_characters(chunk, task.output_features)}
+                )
             findings.add(found)
             records.append(encoding.records(chunk))
         return records, findings
 
 
 def tokenizes_last(task: TaskDescription) -> bool:
-    """Whether the cache holds just what the tokenizer was given, so that source characters mean something."""
+    """Whether the cache holds just what the tokenizer was given,
+    so that source characters mean something.
+    """
     return any(map(step_kinds.is_tokenizer, task.steps_before_cache[-1:]))
 
 
@@ -162,6 +189,7 @@ def finish_steps(
     if not tokenizes_last(task):
         return steps.on_chunk(chunk, seed), {}
     chunk = steps[:-1].on_chunk(chunk, seed)
-    suffix = "" if len(steps) else PRETOKENIZED  # A subclass that applies its own steps leaves only the copies.
+    # A subclass that applies its own steps leaves only the copies.
+    suffix = "" if len(steps) else PRETOKENIZED
     counts = stats.count_source_characters(chunk, task.output_features, suffix) if count else {}
     return steps[-1:].on_chunk(chunk, seed) if chunk.num_rows else chunk, counts

@@ -1,4 +1,6 @@
-"""Pass two: merges ranges of keys into shards, through as many levels as keep each job's inputs few."""
+"""Pass two: merges ranges of keys into shards,
+through as many levels as keep each job's inputs few.
+"""
 
 import bisect
 import dataclasses
@@ -14,7 +16,8 @@ from cache_tool.building.runs import Run
 from tasks.cache import storage
 from tasks.core import chunks
 
-# A lane is a list of runs whose keys ascend from one to the next. A job reads from at most this many lanes.
+# A lane is a list of runs whose keys ascend from one to the next.
+# A job reads from at most this many lanes.
 FAN_IN = 128
 # The records that a job holds at a time.
 SLICE_BYTES = 16 << 20
@@ -26,8 +29,12 @@ Lane = list[Run]
 
 
 def shard_count(size: int, fewest: int, most: int) -> int:
-    """Small shards while there are few, since seqio's reader shuffles and divides by file; then large ones."""
-    count = max(min(-(-size // _SMALL_SHARD_BYTES), _SMALL_SHARDS), -(-size // _SHARD_BYTES), fewest, 1)
+    """Small shards while there are few, since seqio's reader shuffles and divides by file;
+    then large ones.
+    """
+    count = max(
+        min(-(-size // _SMALL_SHARD_BYTES), _SMALL_SHARDS), -(-size // _SHARD_BYTES), fewest, 1
+    )
     return min(count, most) if most > 0 else count
 
 
@@ -47,7 +54,10 @@ def within(lanes: Sequence[Lane], low: int, high: int) -> tuple[Run, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class MergeJob(Job):
-    """Merges a range of keys into one run. The result is that run, or None if the range is empty."""
+    """Merges a range of keys into one run.
+
+    The result is that run, or None if the range is empty.
+    """
 
     sources: tuple[Run, ...]
     low: int
@@ -58,7 +68,9 @@ class MergeJob(Job):
 
     def _merge(self) -> Any:
         keys, records = runs.merged(self.sources, self.low, self.high)
-        return dataclasses.astuple(runs.write(self.path + ".run", keys, records)) if len(keys) else None
+        if not len(keys):
+            return None
+        return dataclasses.astuple(runs.write(self.path + ".run", keys, records))
 
 
 def merge_jobs(lanes: Sequence[Lane], folder: str) -> list[list[MergeJob]]:
@@ -70,7 +82,13 @@ def merge_jobs(lanes: Sequence[Lane], folder: str) -> list[list[MergeJob]]:
         bounds = even_bounds(0, runs.KEY_SPACE, count := -(-size // SLICE_BYTES))
         jobs.append(
             [
-                MergeJob(f"{folder}/{number}-{index}", size // count, within(lanes[start:stop], low, high), low, high)
+                MergeJob(
+                    f"{folder}/{number}-{index}",
+                    size // count,
+                    within(lanes[start:stop], low, high),
+                    low,
+                    high,
+                )
                 for index, (low, high) in enumerate(itertools.pairwise(bounds))
             ]
         )
@@ -79,7 +97,10 @@ def merge_jobs(lanes: Sequence[Lane], folder: str) -> list[list[MergeJob]]:
 
 @dataclasses.dataclass(frozen=True)
 class ShardJob(Job):
-    """Writes a range of keys as a shard. The result lists its blocks as (offset, bytes, examples, CRC-32)."""
+    """Writes a range of keys as a shard.
+
+    The result lists its blocks as (offset, bytes, examples, CRC-32).
+    """
 
     sources: tuple[Run, ...]
     low: int
@@ -93,7 +114,8 @@ class ShardJob(Job):
         blocks = []
         written = 0
         with storage.writing(self.shard) as append:
-            for low, high in itertools.pairwise(even_bounds(self.low, self.high, max(1, -(-self.size // SLICE_BYTES)))):
+            slices = max(1, -(-self.size // SLICE_BYTES))
+            for low, high in itertools.pairwise(even_bounds(self.low, self.high, slices)):
                 data, offsets = chunks.text_bytes(runs.merged(self.sources, low, high)[1])
                 append(data.data)
                 cuts = runs.cuts(offsets, max(_BLOCK_BYTES, self.size // _BLOCKS_PER_SHARD))

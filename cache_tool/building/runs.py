@@ -38,7 +38,10 @@ def write(path: str, keys: np.ndarray, records: pa.Array) -> Run:
     offsets = chunks.text_bytes(records)[1]
     bounds = cuts(offsets, _PART_BYTES)
     table = pa.record_batch([pa.array(keys), records], schema=_SCHEMA)
-    parts = [table.slice(start, stop - start).serialize() for start, stop in zip(bounds, bounds[1:], strict=False)]
+    parts = [
+        table.slice(start, stop - start).serialize()
+        for start, stop in zip(bounds, bounds[1:], strict=False)
+    ]
     places = chunks.offsets_of([part.size for part in parts]) + 16 * len(bounds)
     header = np.stack([np.append(keys[bounds[:-1]], keys[-1]), places], axis=1).astype("<i8")
     with storage.writing(path) as append:
@@ -49,8 +52,12 @@ def write(path: str, keys: np.ndarray, records: pa.Array) -> Run:
 
 
 def cuts(offsets: np.ndarray, size: int) -> np.ndarray:
-    """Where to cut records with these offsets into groups of about `size` bytes, both ends included."""
-    return np.unique(np.append(np.searchsorted(offsets, np.arange(0, offsets[-1], size)), len(offsets) - 1))
+    """Where to cut records with these offsets into groups of about `size` bytes,
+    both ends included.
+    """
+    return np.unique(
+        np.append(np.searchsorted(offsets, np.arange(0, offsets[-1], size)), len(offsets) - 1)
+    )
 
 
 def overlapping(runs: Sequence[Run], low: int, high: int) -> list[Run]:
@@ -76,7 +83,10 @@ def _read(run: Run, low: int, high: int) -> tuple[np.ndarray, pa.ChunkedArray]:
     start = max(0, int(np.searchsorted(firsts[:-1], low, side="left")) - 1)
     stop = int(np.searchsorted(firsts[:-1], last, side="right"))
     data = pa.py_buffer(_bytes(run, int(places[start]), int(places[stop] - places[start])))
-    parts = [pa.ipc.read_record_batch(message, _SCHEMA) for message in pa.ipc.MessageReader.open_stream(data)]
+    parts = [
+        pa.ipc.read_record_batch(message, _SCHEMA)
+        for message in pa.ipc.MessageReader.open_stream(data)
+    ]
     table = pa.Table.from_batches(parts, _SCHEMA)
     keys = table.column(0).to_numpy()
     begin, end = np.searchsorted(keys, low, side="left"), np.searchsorted(keys, last, side="right")
@@ -86,5 +96,7 @@ def _read(run: Run, low: int, high: int) -> tuple[np.ndarray, pa.ChunkedArray]:
 def _bytes(run: Run, start: int, size: int) -> np.ndarray:
     data = storage.read_into(chunks.allocate(size, np.uint8), run.path, start)
     if len(data) != size:
-        raise TaskcacheError(f"The temporary file {run.path} is shorter than it was written. Run the command again.")
+        raise TaskcacheError(
+            f"The temporary file {run.path} is shorter than it was written. Run the command again."
+        )
     return data

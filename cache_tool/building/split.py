@@ -54,7 +54,13 @@ class SplitBuild:
     """
 
     def __init__(
-        self, task: TaskDescription, split: str, units: list[Unit], options: Options, work: str, output: str
+        self,
+        task: TaskDescription,
+        split: str,
+        units: list[Unit],
+        options: Options,
+        work: str,
+        output: str,
     ) -> None:
         self._task, self._split, self._units, self._options = task, split, units, options
         self._work, self._output = work, output
@@ -79,7 +85,9 @@ class SplitBuild:
             yield from self._preprocess()
         while "manifest" not in self._state:
             lanes = [[Run(*run) for run in lane] for lane in self._state["lanes"]]
-            yield from self._merge(lanes) if len(lanes) > pass_two.FAN_IN else self._write_shards(lanes)
+            yield from (
+                self._merge(lanes) if len(lanes) > pass_two.FAN_IN else self._write_shards(lanes)
+            )
 
     def _folder(self, level: int) -> str:
         folder = os.path.join(self._work, f"level-{level}")
@@ -97,7 +105,15 @@ class SplitBuild:
         in_python = isinstance(self._task.source, FileSource) and self._task.source.runs_python
         jobs = [
             pass_one.UnitJob(
-                f"{folder}/{n}", unit.size, task, split, n, unit, options.seed, options.count_characters, in_python
+                f"{folder}/{n}",
+                unit.size,
+                task,
+                split,
+                n,
+                unit,
+                options.seed,
+                options.count_characters,
+                in_python,
             )
             for n, unit in enumerate(self._units)
         ]
@@ -110,12 +126,22 @@ class SplitBuild:
                 findings.add(Findings.from_json(result["findings"]))
                 found += (Run(*run) for run in result["runs"])
             if not found:
-                skipped = f" All {findings.skipped.total():,} rows were bad." if findings.skipped else ""
-                raise TaskcacheError(f"No examples are left: {self._why_empty()}, or the steps drop them all.{skipped}")
+                skipped = (
+                    f" All {findings.skipped.total():,} rows were bad." if findings.skipped else ""
+                )
+                raise TaskcacheError(
+                    f"No examples are left: {self._why_empty()}, or the steps drop them"
+                    f" all.{skipped}"
+                )
         lanes = [[run] for run in found]
         if not is_training(split):
             shifts = itertools.accumulate((run.examples for run in found), initial=0)
-            lanes = [[dataclasses.replace(run, shift=shift) for run, shift in zip(found, shifts, strict=False)]]
+            lanes = [
+                [
+                    dataclasses.replace(run, shift=shift)
+                    for run, shift in zip(found, shifts, strict=False)
+                ]
+            ]
         self._save(
             range(0),
             level=0,
@@ -127,14 +153,21 @@ class SplitBuild:
         source = self._task.source
         holdout = source.holdout if isinstance(source, FileSource) else None
         if holdout and self._split in holdout:
-            return f"the holdout of {holdout[self._split]} drew none of this task's few (raise it, or exclude the task)"
+            return (
+                f"the holdout of {holdout[self._split]} drew none of this task's few (raise it, or"
+                " exclude the task)"
+            )
         return "the source is empty"
 
     def _merge(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
         level = self._state["level"] + 1
         jobs = pass_two.merge_jobs(lanes, self._folder(level))
         yield Stage("merging", [job for lane in jobs for job in lane])
-        self._save(range(level), level=level, lanes=[[run for job in lane if (run := job.result())] for lane in jobs])
+        self._save(
+            range(level),
+            level=level,
+            lanes=[[run for job in lane if (run := job.result())] for lane in jobs],
+        )
 
     def _write_shards(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
         split, findings, level = self._split, self.findings, self._state["level"] + 1
@@ -143,7 +176,9 @@ class SplitBuild:
         count = pass_two.shard_count(size, self._options.min_shards, self._options.max_shards)
         bounds = pass_two.even_bounds(0, runs.KEY_SPACE if is_training(split) else examples, count)
         if is_training(split) and count > 1 and examples < _FEW_EXAMPLES * count:
-            keys = np.sort(np.concatenate([runs.merged([run], 0, runs.KEY_SPACE)[0] for run in everything]))
+            keys = np.sort(
+                np.concatenate([runs.merged([run], 0, runs.KEY_SPACE)[0] for run in everything])
+            )
             bounds[1:-1] = keys[pass_two.even_bounds(0, examples, count)[1:-1]].tolist()
         folder = self._folder(level)
         jobs = [
@@ -159,23 +194,39 @@ class SplitBuild:
         ]
         yield Stage("writing shards", list(jobs))
         by_shard = [
-            np.array([(index, *block) for block in job.result()], layout.BLOCK) for index, job in enumerate(jobs)
+            np.array([(index, *block) for block in job.result()], layout.BLOCK)
+            for index, job in enumerate(jobs)
         ]
         blocks = np.concatenate(by_shard)
         if (written := int(blocks["examples"].sum())) != examples:
-            raise TaskcacheError(f"{examples:,} examples were read and {written:,} written.", task=self._task.name)
-        lengths = {name: np.array(sorted(counts.items()), "<i8") for name, counts in findings.tally.lengths.items()}
+            raise TaskcacheError(
+                f"{examples:,} examples were read and {written:,} written.", task=self._task.name
+            )
+        lengths = {
+            name: np.array(sorted(counts.items()), "<i8")
+            for name, counts in findings.tally.lengths.items()
+        }
         index = layout.Index(blocks, lengths).to_bytes()
         storage.write(os.path.join(self._output, layout.index_name(split)), index)
-        storage.write_json(os.path.join(self._output, layout.stats_name(split)), findings.tally.stats())
-        info = {"features": findings.features, "num_shards": count, "seqio_version": seqio.__version__}
+        storage.write_json(
+            os.path.join(self._output, layout.stats_name(split)), findings.tally.stats()
+        )
+        info = {
+            "features": findings.features,
+            "num_shards": count,
+            "seqio_version": seqio.__version__,
+        }
         manifest = layout.SplitManifest(
             examples,
             [int(shard["bytes"].sum()) for shard in by_shard],
             storage.write_json(os.path.join(self._output, layout.info_name(split)), info),
             zlib_ng.crc32(index),
             sum(int(histogram.prod(axis=1).sum()) for histogram in lengths.values()),
-            {name: count for name, count in findings.tally.unknown_tokens.items() if name in lengths},
+            {
+                name: count
+                for name, count in findings.tally.unknown_tokens.items()
+                if name in lengths
+            },
             findings.skipped.total(),
         )
         self._save(range(level + 1), manifest=dataclasses.asdict(manifest), lanes=[])

@@ -25,7 +25,9 @@ _WORK_VERSION = 2
 
 
 class TaskBuild:
-    """Made before anything is built, so that a bad glob in the last task does not wait for the first."""
+    """Made before anything is built,
+    so that a bad glob in the last task does not wait for the first.
+    """
 
     def __init__(self, task: TaskDescription, options: Options, hashes: FileHashes) -> None:
         self.task, self._options, self._hashes = task, options, hashes
@@ -49,15 +51,24 @@ class TaskBuild:
         workspace.open(json.loads(json.dumps(recipe)) if is_known else None)
         builds = {
             split: SplitBuild(
-                self.task, split, cut, self._options, f"{workspace.folder}/split-{split}", workspace.output
+                self.task,
+                split,
+                cut,
+                self._options,
+                f"{workspace.folder}/split-{split}",
+                workspace.output,
             )
             for split, cut in self._units.items()
         }
         yield from side_by_side(build.stages() for build in builds.values())
 
-        features = sorted({name for build in builds.values() for name in build.findings.features or ()})
+        features = sorted(
+            {name for build in builds.values() for name in build.findings.features or ()}
+        )
         if change := fingerprint.changed_files(self.task, recorded, self._hashes):
-            raise TaskcacheError(f"{change} during the build. Run the command again.", task=self.task.name)
+            raise TaskcacheError(
+                f"{change} during the build. Run the command again.", task=self.task.name
+            )
         splits = {split: build.manifest for split, build in builds.items()}
         settled = fingerprint.without_outputs(recorded, self.task, features, self._hashes)
         manifest = layout.Manifest(self.task.name, self._options.seed, features, settled, splits)

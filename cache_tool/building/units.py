@@ -36,15 +36,21 @@ class Unit:
 
 
 def _sequential_steps(task: TaskDescription) -> int | None:
-    """How many steps must see a whole shard through tf.data; None if the data can be cut anywhere."""
+    """How many steps must see a whole shard through tf.data;
+    None if the data can be cut anywhere.
+    """
     before = list(task.steps_before_cache)
     if task.has_own_steps_before_cache:
         return len(before)
     # A seeded map gets seqio's seeds, which follow an example's place in its shard.
-    can_cut = all(step_kinds.is_per_example(step) and not step_kinds.is_seeded_map(step) for step in before)
+    can_cut = all(
+        step_kinds.is_per_example(step) and not step_kinds.is_seeded_map(step) for step in before
+    )
     if isinstance(task.source, FileSource) and can_cut:
         return None
-    return max((index + 1 for index, step in enumerate(before) if step_kinds.is_opaque(step)), default=0)
+    return max(
+        (index + 1 for index, step in enumerate(before) if step_kinds.is_opaque(step)), default=0
+    )
 
 
 def chunk_steps(task: TaskDescription) -> Steps:
@@ -60,10 +66,18 @@ def cut(task: TaskDescription, split: str) -> list[Unit]:
     found = source.find_files(split)
     if _sequential_steps(task) is not None:
         return [
-            Unit(file.path, file.size, tuple(source.pieces([file], 1 << 20)), seqio.ShardInfo(index, len(found)))
+            Unit(
+                file.path,
+                file.size,
+                tuple(source.pieces([file], 1 << 20)),
+                seqio.ShardInfo(index, len(found)),
+            )
             for index, file in enumerate(found)
         ]
-    size = min(max(sum(file.size for file in found) // _UNITS, 1 if source.runs_python else _MIN_BYTES), MAX_BYTES)
+    size = min(
+        max(sum(file.size for file in found) // _UNITS, 1 if source.runs_python else _MIN_BYTES),
+        MAX_BYTES,
+    )
     groups: list[list[Piece]] = [[]]
     held = 0
     for piece in source.pieces(found, size):
@@ -72,7 +86,10 @@ def cut(task: TaskDescription, split: str) -> list[Unit]:
             held = 0
         groups[-1].append(piece)
         held += piece.size
-    return [Unit(group[0].file.path, sum(piece.size for piece in group), tuple(group)) for group in groups]
+    return [
+        Unit(group[0].file.path, sum(piece.size for piece in group), tuple(group))
+        for group in groups
+    ]
 
 
 def _foreign_units(source: seqio.DataSource, split: str) -> list[Unit]:
@@ -84,7 +101,10 @@ def _foreign_units(source: seqio.DataSource, split: str) -> list[Unit]:
     if not shards:
         raise TaskcacheError("The source lists no shards.")
     sizes = [os.path.getsize(shard) if os.path.isfile(shard) else MAX_BYTES for shard in shards]
-    return [Unit(name, sizes[index], shard=seqio.ShardInfo(index, len(shards))) for index, name in enumerate(shards)]
+    return [
+        Unit(name, sizes[index], shard=seqio.ShardInfo(index, len(shards)))
+        for index, name in enumerate(shards)
+    ]
 
 
 def read(
@@ -111,7 +131,9 @@ def read(
         dataset = tf_data.from_chunks(pieces, task.source.schema)
     else:
         source_seed = shard_seed if seqio_private.takes_seed(task.source) else None
-        dataset = task.source.get_dataset(split=split, shard_info=unit.shard, shuffle=False, seed=source_seed)
+        dataset = task.source.get_dataset(
+            split=split, shard_info=unit.shard, shuffle=False, seed=source_seed
+        )
     if task.has_own_steps_before_cache:
         with step_kinds.SEED_LOCK:
             dataset = task.original.preprocess_precache(dataset, seed=shard_seed)
@@ -128,10 +150,14 @@ def read(
 
 
 def _shard_seed(task: str, shard: int, base_seed: int) -> int:
-    """The seed that seqio's tool gives a shard, so that random steps give the examples that it would."""
+    """The seed that seqio's tool gives a shard,
+    so that random steps give the examples that it would.
+    """
 
     def number(text: str, size: int) -> int:
-        return int.from_bytes(hashlib.md5(text.encode(), usedforsecurity=False).digest()[:size], "little")
+        return int.from_bytes(
+            hashlib.md5(text.encode(), usedforsecurity=False).digest()[:size], "little"
+        )
 
     task_seed = number(task, 16) + base_seed if base_seed else 0
     return (number(f"{task}shard{shard}", 7) + task_seed) % (2**63 - 1)

@@ -52,7 +52,9 @@ class Workspace:
         return True
 
     def open(self, recipe: Any) -> None:
-        """Keeps what an interrupted build has finished, if it had the same `recipe`; None matches none."""
+        """Keeps what an interrupted build has finished, if it had the same `recipe`;
+        None matches none.
+        """
         path = os.path.join(self.folder, "recipe.json")
         if recipe is None or not tf.io.gfile.exists(path) or storage.read_json(path) != recipe:
             self.clear()
@@ -61,23 +63,28 @@ class Workspace:
 
     def clear(self) -> None:
         """Deletes all temporary files."""
-        storage.remove(os.path.join(self.folder, "recipe.json"))  # First, so that half a deletion is not resumed.
+        # First, so that half a deletion is not resumed.
+        storage.remove(os.path.join(self.folder, "recipe.json"))
         storage.remove(self.folder)
 
     def commit(self, manifest: layout.Manifest) -> None:
-        """Replaces the task's cache with the files in `output`, if they are what the manifest says."""
+        """Replaces the task's cache with the files in `output`,
+        if they are what the manifest says.
+        """
         shards = {split: len(written.shard_bytes) for split, written in manifest.splits.items()}
         new = sorted(manifest.file_names())
         self._check_whole(self.output)
         present = storage.names_in(self._target)
         splits = {*layout.splits_among(present), *shards} if layout.COMPLETED in present else ()
-        old = [name for split in splits for name in layout.files_of(split, present) if name not in new]
+        old = [
+            name for split in splits for name in layout.files_of(split, present) if name not in new
+        ]
         for split, count in shards.items():
             pattern = f"{glob.escape(seqio.get_cached_tfrecord_prefix('', split))}-*-of-*{count}"
             for name in fnmatch.filter(set(present) - {*new, *old}, pattern):
                 raise TaskcacheError(
-                    f"{os.path.join(self._target, name)} is not part of the cache of '{self._task}', but seqio would"
-                    " read it as a shard. Move it away."
+                    f"{os.path.join(self._target, name)} is not part of the cache of"
+                    f" '{self._task}', but seqio would read it as a shard. Move it away."
                 )
         self.lock.check()
         tf.io.gfile.makedirs(self._target)

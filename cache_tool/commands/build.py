@@ -59,18 +59,24 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
                 workspace.clear()
 
     to_build = [decision for decision in decisions if decision.build]
-    definitions = {decision.task.name: fingerprint.of_definition(decision.task) for decision in to_build}
+    definitions = {
+        decision.task.name: fingerprint.of_definition(decision.task) for decision in to_build
+    }
     engine: BeamEngine | LocalEngine = LocalEngine(values.workers, setup, definitions)
     if values.pipeline_options:
         engine = BeamEngine(values.pipeline_options, setup, definitions)
     faster_tokenizers.advise([decision.task for decision in to_build], setup.arguments)
     with contextlib.closing(engine):
-        for group in [to_build] if engine.builds_tasks_together else ([decision] for decision in to_build):
+        one_by_one = [[decision] for decision in to_build]
+        groups = [to_build] if engine.builds_tasks_together else one_by_one
+        for group in groups:
             _build(group, root, engine, values)
     for decision in decisions:
         if decision.status != "built":
             _refresh(decision, root, values)
-    summary.show([(d.task, Cache(d.cache.root, d.task.name), d.status) for d in decisions], chosen.mixtures)
+    summary.show(
+        [(d.task, Cache(d.cache.root, d.task.name), d.status) for d in decisions], chosen.mixtures
+    )
 
 
 def _cacheable(chosen: selection.Selection) -> list[TaskDescription]:
@@ -83,15 +89,21 @@ def _cacheable(chosen: selection.Selection) -> list[TaskDescription]:
             )
     for task in chosen.tasks:
         if not task.supports_caching:
-            _say(f"{task.name}: skipped, because its preprocessors have no seqio.CacheDatasetPlaceholder()")
+            _say(
+                f"{task.name}: skipped, because its preprocessors have no"
+                " seqio.CacheDatasetPlaceholder()"
+            )
     return [task for task in chosen.tasks if task.supports_caching]
 
 
-def _decide(task: TaskDescription, root: str, values: flags.FlagValues, hashes: FileHashes | None = None) -> _Decision:
+def _decide(
+    task: TaskDescription, root: str, values: flags.FlagValues, hashes: FileHashes | None = None
+) -> _Decision:
     own = Cache(root, task.name)
     hashes = hashes or FileHashes({} if values.overwrite else checks.remembered_hashes(own))
     reason, commit_time = "", _commit_time(own)
-    for cache in lookup.complete_caches(task.name, [root] if values.ignore_other_caches else lookup.folders()):
+    folders = [root] if values.ignore_other_caches else lookup.folders()
+    for cache in lookup.complete_caches(task.name, folders):
         if cache.root == root and values.overwrite:
             reason = "--overwrite"
             break
@@ -102,9 +114,17 @@ def _decide(task: TaskDescription, root: str, values: flags.FlagValues, hashes: 
             return _Decision(task, hashes, cache, "up to date" if cache.manifest else "unchecked")
         elif not reason:
             if values.overwrite:
-                _say(f"{task.name}: not overwritten in {cache.root}; --ignore_other_caches writes it to {root}")
+                _say(
+                    f"{task.name}: not overwritten in {cache.root}; --ignore_other_caches writes it"
+                    f" to {root}"
+                )
             return _Decision(task, hashes, cache, f"in {cache.root}")
-    options = Options(_seed(values.base_seed or 0), values.enable_char_counts, values.min_shards, values.max_shards)
+    options = Options(
+        _seed(values.base_seed or 0),
+        values.enable_char_counts,
+        values.min_shards,
+        values.max_shards,
+    )
     try:
         return _Decision(task, hashes, own, reason, TaskBuild(task, options, hashes), commit_time)
     except TaskcacheError:
@@ -124,7 +144,9 @@ def _seed(flag: int) -> int:
     return 0 if flag == -1 else flag  # seqio's tool takes -1 for no seed.
 
 
-def _problem(task: TaskDescription, cache: Cache, hashes: FileHashes, seed: int | None) -> str | None:
+def _problem(
+    task: TaskDescription, cache: Cache, hashes: FileHashes, seed: int | None
+) -> str | None:
     """Why a cache must be rebuilt. One that seqio wrote is left alone."""
     try:
         if cache.manifest is None:
@@ -139,15 +161,24 @@ def _problem(task: TaskDescription, cache: Cache, hashes: FileHashes, seed: int 
     return checks.first_change(task, cache, hashes) or upgrades.reason_to_rebuild(task, cache)
 
 
-def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngine, values: flags.FlagValues) -> None:
+def _build(
+    group: Sequence[_Decision],
+    root: str,
+    engine: BeamEngine | LocalEngine,
+    values: flags.FlagValues,
+) -> None:
     with contextlib.ExitStack() as locks:
         building = []
-        for decision in group:  # In the order of their names, so two builders cannot each wait for the other.
+        for (
+            decision
+        ) in group:  # In the order of their names, so two builders cannot each wait for the other.
             name = decision.task.name
             workspace = Workspace(root, name)
             locks.enter_context(workspace.lock.held())
             workspace.recover()
-            if _commit_time(decision.cache) != decision.commit_time:  # Another builder has been here.
+            if (
+                _commit_time(decision.cache) != decision.commit_time
+            ):  # Another builder has been here.
                 vars(decision).update(vars(_decide(decision.task, root, values, decision.hashes)))
             if decision.build:
                 if values.overwrite:
@@ -161,22 +192,29 @@ def _build(group: Sequence[_Decision], root: str, engine: BeamEngine | LocalEngi
             jobs = [job for job in stage.jobs if not job.is_done()]
             if len(jobs) < len(stage.jobs):
                 _say(
-                    f"{label}: {stage.name}: keeping {len(stage.jobs) - len(jobs):,} of {len(stage.jobs):,} finished"
-                    " jobs"
+                    f"{label}: {stage.name}: keeping {len(stage.jobs) - len(jobs):,} of"
+                    f" {len(stage.jobs):,} finished jobs"
                 )
             if jobs:
                 engine.run(
-                    f"{label}: {stage.name}", jobs, sum(job.size for job in stage.jobs) - sum(job.size for job in jobs)
+                    f"{label}: {stage.name}",
+                    jobs,
+                    sum(job.size for job in stage.jobs) - sum(job.size for job in jobs),
                 )
         for decision, build, _ in building:
             decision.status = "built"
             for file, count in sorted(build.skipped.items())[:10]:
-                _say(f"{decision.task.name}: skipped {count:,} bad {'row' if count == 1 else 'rows'} in {file}")
+                _say(
+                    f"{decision.task.name}: skipped {count:,} bad {'row' if count == 1 else 'rows'}"
+                    f" in {file}"
+                )
 
 
 @contextlib.contextmanager
 def _cleared_on_lasting_error(workspace: Workspace) -> Iterator[None]:
-    """Finished work is kept, unless the input or the code must change, which would make it wrong."""
+    """Finished work is kept, unless the input or the code must change,
+    which would make it wrong.
+    """
     try:
         yield
     except (TaskcacheError, UserCodeError) as error:
@@ -190,24 +228,37 @@ def _cleared_on_lasting_error(workspace: Workspace) -> Iterator[None]:
 
 
 def _refresh(decision: _Decision, root: str, values: flags.FlagValues) -> None:
-    """Brings what is kept beside a good cache up to date: character counts, and the times of source files."""
+    """Brings what is kept beside a good cache up to date: character counts,
+    and the times of source files.
+    """
     task, cache = decision.task, Cache(decision.cache.root, decision.task.name)
     uncounted = []
     if values.enable_char_counts:
         lacking = (split for split in cache.splits if not stats.has_characters(cache.stats(split)))
-        uncounted = [split for split in lacking if stats.countable_features(task.output_features, cache.info(split))]
+        uncounted = [
+            split
+            for split in lacking
+            if stats.countable_features(task.output_features, cache.info(split))
+        ]
     if uncounted and cache.root != root:
         raise TaskcacheError(
-            f"'{task.name}' is cached without character counts in {cache.root}, and the tool writes only to {root}.",
+            f"'{task.name}' is cached without character counts in {cache.root}, and the tool writes"
+            f" only to {root}.",
             remedy=f"Add them there:  {checks.command([task], cache, '--enable_char_counts')}",
         )
-    has_new_times = cache.root == root and not decision.hashes.used.items() <= checks.remembered_hashes(cache).items()
+    has_new_times = (
+        cache.root == root
+        and not decision.hashes.used.items() <= checks.remembered_hashes(cache).items()
+    )
     is_newly_checked = cache.root == root and upgrades.is_newly_checked(task, cache)
     if not (uncounted or has_new_times or is_newly_checked):
         return
     workspace = Workspace(root, task.name)
     # A cache in a folder that cannot be written is good all the same.
-    with contextlib.suppress(*(() if uncounted else (tf.errors.OpError, TransientError))), workspace.lock.held():
+    with (
+        contextlib.suppress(*(() if uncounted else (tf.errors.OpError, TransientError))),
+        workspace.lock.held(),
+    ):
         workspace.recover()
         cache = Cache(root, task.name)
         for split in uncounted:

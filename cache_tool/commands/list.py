@@ -20,7 +20,9 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
     chosen = selection.select(values.tasks, values.excluded_tasks)
     summary.show([(task, *_status(task)) for task in chosen.tasks], [])
     for mixture in chosen.mixtures:
-        members = ", ".join(f"{member.name} ({_spelled(rate)})" for member, rate in members_of(mixture.original))
+        members = ", ".join(
+            f"{member.name} ({_spelled(rate)})" for member, rate in members_of(mixture.original)
+        )
         print(f"\nMixture '{mixture.name}': {members}")
     print(f"\nCache folders: {', '.join(lookup.folders())}")
 
@@ -40,7 +42,9 @@ def _status(task: TaskDescription) -> tuple[Cache | None, str]:
             continue
         if change is None:
             where = "" if cache.root == lookup.folders()[0] else f" in {cache.root}"
-            return cache, f"cached{where}" + ("" if cache.manifest else ", unchecked (written by seqio)")
+            return cache, f"cached{where}" + (
+                "" if cache.manifest else ", unchecked (written by seqio)"
+            )
         status = status or f"stale: {change}"
     return None, status or "not cached"
 

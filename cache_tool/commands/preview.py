@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import seqio
+import tensorflow as tf
 from absl import flags
 
 from cache_tool import lengths, selection, summary
@@ -21,13 +22,19 @@ _SHOWN_IDS, _SHOWN_CHARACTERS = 40, 300
 def run(values: flags.FlagValues, setup: Setup) -> None:
     """Reads the sources, in their own order."""
     tasks = selection.select(values.tasks, values.excluded_tasks).tasks
-    features = {name for task in tasks for name, feature in task.output_features.items() if feature.rank}
+    features = {
+        name for task in tasks for name, feature in task.output_features.items() if feature.rank
+    }
     sequence_length = lengths.parse([_DEFAULT_LENGTH, *values.sequence_length], features)
     for task in tasks:
         split = values.split or ("train" if "train" in task.splits else next(iter(task.splits)))
         with locating_errors(task.name, split):
-            pipeline = Pipeline(task, Request(sequence_length, split, shuffle=False, is_preview=True))
-            examples = list(pipeline.dataset(seed=0 if pipeline.windows else None).take(values.examples))
+            pipeline = Pipeline(
+                task, Request(sequence_length, split, shuffle=False, is_preview=True)
+            )
+            examples = list(
+                pipeline.dataset(seed=0 if pipeline.windows else None).take(values.examples)
+            )
         if not examples:
             print(f"{task.name} ({split}) has no examples\n")
         for line in summary.vocabulary_lines([task]):
@@ -41,10 +48,16 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
 
 def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
     vocabulary = feature.vocabulary if feature else None
-    value = value.to_list() if hasattr(value, "to_list") else value.numpy() if hasattr(value, "numpy") else value
+    if isinstance(value, tf.RaggedTensor):
+        value = value.to_list()
+    elif isinstance(value, tf.Tensor):
+        value = value.numpy()
     is_ids = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "i"
     if not is_ids or vocabulary is None or isinstance(vocabulary, seqio.PassThroughVocabulary):
-        text = value.decode(errors="replace") if isinstance(value, bytes) else np.asarray(value, object).tolist()
+        if isinstance(value, bytes):
+            text = value.decode(errors="replace")
+        else:
+            text = np.asarray(value, object).tolist()
         if text != "" or not name.endswith(PRETOKENIZED):
             print(f"  {name}: {_short(text)}")
         return
@@ -58,7 +71,9 @@ def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
 def _text(vocabulary: seqio.Vocabulary, ids: list[int]) -> str:
     """With the sentinels and unknown tokens, which decoding may leave out."""
     size = vocabulary.vocab_size
-    marks = {size - 1 - place: f"<extra_id_{place}>" for place in range(sentinels.count_in(vocabulary))}
+    marks = {
+        size - 1 - place: f"<extra_id_{place}>" for place in range(sentinels.count_in(vocabulary))
+    }
     marks |= {} if vocabulary.unk_id is None else {vocabulary.unk_id: "<unk>"}
     runs = itertools.groupby(ids, marks.get)
     return "".join(mark or vocabulary.decode(list(run)) for mark, run in runs)

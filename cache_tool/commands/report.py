@@ -18,13 +18,17 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
     candidates = chosen.mixtures or chosen.tasks
     if len(candidates) > 1 or values.excluded_tasks:
         names = ", ".join(candidate.name for candidate in candidates[:10])
-        raise TaskcacheError(f"A report is of one whole mixture or task. Give --tasks one of: {names}.")
+        raise TaskcacheError(
+            f"A report is of one whole mixture or task. Give --tasks one of: {names}."
+        )
     provider = candidates[0].original
     if not values.sequence_length:
         raise TaskcacheError("A report needs --sequence_length, as 512 or inputs=512,targets=128.")
     features = [name for name, feature in provider.output_features.items() if feature.rank == 1]
     split = values.split or default_split(provider.splits)
-    report = tasks.report(provider, lengths.parse(values.sequence_length, features), values.budget, split)
+    report = tasks.report(
+        provider, lengths.parse(values.sequence_length, features), values.budget, split
+    )
     if values.html:
         try:
             pathlib.Path(values.html).write_text(report.to_html(), encoding="utf-8")

@@ -25,7 +25,8 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
             if change := change or upgrades.reason_to_rebuild(task, cache):
                 command = checks.command([task], cache, "--overwrite")
                 raise TaskcacheError(
-                    f"The cache of '{task.name}' is stale: {change}.", remedy=f"Rebuild it:  {command}"
+                    f"The cache of '{task.name}' is stale: {change}.",
+                    remedy=f"Rebuild it:  {command}",
                 )
             for split in cache.splits:
                 scans.verify(task, cache, split, workers)
@@ -33,8 +34,7 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
             problems.append(str(error))
             print(f"{task.name}: FAILED")
         else:
-            print(
-                f"{task.name}: ok" + ("" if cache.manifest else " (written by seqio: whether it is stale is unchecked)")
-            )
+            caveat = " (written by seqio: whether it is stale is unchecked)"
+            print(f"{task.name}: ok{'' if cache.manifest else caveat}")
     if problems:
         raise TaskcacheError("\n".join(problems))

@@ -1,4 +1,7 @@
-"""Runs jobs on Apache Beam, one pipeline for each stage. Jobs pass their data through the cache folder."""
+"""Runs jobs on Apache Beam, one pipeline for each stage.
+
+Jobs pass their data through the cache folder.
+"""
 
 import pickle
 import sys
@@ -35,7 +38,9 @@ class BeamEngine:
         """Returns when all jobs are done."""
         beam = self._beam
         print(f"{label}: {len(jobs):,} jobs on Beam", file=sys.stderr)
-        with beam.Pipeline(options=beam.options.pipeline_options.PipelineOptions(self._options)) as pipeline:
+        with beam.Pipeline(
+            options=beam.options.pipeline_options.PipelineOptions(self._options)
+        ) as pipeline:
             pickled = pipeline | beam.Create([pickle.dumps(job) for job in jobs]) | beam.Reshuffle()
             _ = pickled | beam.Map(worker.run, self._setup, self._definitions)
         if unfinished := [job for job in jobs if not job.is_done()]:

@@ -1,4 +1,6 @@
-"""Runs jobs on this machine: on threads, as tokenizers and Arrow release the GIL, or in processes."""
+"""Runs jobs on this machine: on threads, as tokenizers and Arrow release the GIL,
+or in processes.
+"""
 
 import concurrent.futures
 import contextlib
@@ -38,7 +40,9 @@ class LocalEngine:
         self._process_count = (workers or cores.default_workers(cores.PROCESS_BYTES)) - 1
         context = multiprocessing.get_context("spawn")
         lifeline, self._lifeline = context.Pipe(duplex=False)
-        self._processes = ProcessPoolExecutor(max(1, self._process_count), context, worker.end_with, (lifeline,))
+        self._processes = ProcessPoolExecutor(
+            max(1, self._process_count), context, worker.end_with, (lifeline,)
+        )
 
     def run(self, label: str, jobs: list[Job], done_bytes: int) -> None:
         """Returns when all jobs are done. After an error or Ctrl-C, it lets running parts end."""
@@ -79,7 +83,9 @@ class LocalEngine:
 
     @contextlib.contextmanager
     def _on_threads(self, workers: int, advance: Callable[[int], None]) -> Iterator[RunJob]:
-        """A job's thread reads its parts, and a shared pool does them: one file can busy all cores."""
+        """A job's thread reads its parts, and a shared pool does them:
+        one file can busy all cores.
+        """
         room = threading.Semaphore(workers + 1)  # Bounds the parts that wait in memory.
 
         def do_part(part: Callable[[], Any], size: int) -> Any:
@@ -155,4 +161,6 @@ class LocalEngine:
         try:
             self._processes.submit(worker.run, *arguments).result()
         except concurrent.futures.BrokenExecutor:
-            raise TransientError("A worker process died, perhaps for lack of memory. Try fewer --workers.") from None
+            raise TransientError(
+                "A worker process died, perhaps for lack of memory. Try fewer --workers."
+            ) from None

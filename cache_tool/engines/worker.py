@@ -1,4 +1,7 @@
-"""What a worker process runs, locally or under Beam. It imports no TensorFlow until it has a job."""
+"""What a worker process runs, locally or under Beam.
+
+It imports no TensorFlow until it has a job.
+"""
 
 import multiprocessing.connection
 import os
@@ -13,7 +16,9 @@ _checked: set[str] = set()
 
 
 def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
-    """Does a pickled job, once this process is known to define its task as the tool's own process does."""
+    """Does a pickled job, once this process is known to define its task as the
+    tool's own process does.
+    """
     setup.apply()
     from cache_tool import selection
     from cache_tool.building.pass_one import UnitJob
@@ -25,7 +30,8 @@ def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
     if name and setup.run + name not in _checked:
         if fingerprint.of_definition(selection.task_named(name)) != definitions[name]:
             raise TaskcacheError(
-                f"A worker defines '{name}' differently: it has other code, gin files or vocabularies."
+                f"A worker defines '{name}' differently: it has other code, gin files or"
+                " vocabularies."
             )
         _checked.add(setup.run + name)
     loaded.run()

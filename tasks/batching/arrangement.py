@@ -1,4 +1,5 @@
-"""Arranges a group of examples, by their lengths alone, into packed rows, single rows, or batches under a budget.
+"""Arranges a group of examples, by their lengths alone, into packed rows, single rows,
+or batches under a budget.
 
 `lengths` has a row for each example and a column for each feature that takes room.
 """
@@ -27,12 +28,16 @@ class Arrangement:
         return len(self.heights)
 
     def select(self, slots: np.ndarray) -> "Arrangement":
-        """These slots in this order. An index past the end gives an empty slot, shaped like the last."""
+        """These slots in this order. An index past the end gives an empty slot,
+        shaped like the last.
+        """
         shaped = np.minimum(slots, len(self) - 1)
         counts = np.diff(self.bounds)[shaped] * (slots < len(self))
         bounds = chunks.offsets_of(counts)
         places = np.repeat(self.bounds[shaped] - bounds[:-1], counts) + np.arange(bounds[-1])
-        return Arrangement(self.examples[places], bounds, self.widths[shaped], self.heights[shaped], self.is_packed)
+        return Arrangement(
+            self.examples[places], bounds, self.widths[shaped], self.heights[shaped], self.is_packed
+        )
 
 
 def one_each(count: int, widths: Sequence[int]) -> Arrangement:
@@ -41,7 +46,9 @@ def one_each(count: int, widths: Sequence[int]) -> Arrangement:
 
 
 def packed(lengths: np.ndarray, widths: Sequence[int]) -> Arrangement:
-    """First-fit decreasing. Rows come in the order of their first examples, and keep theirs in order."""
+    """First-fit decreasing. Rows come in the order of their first examples,
+    and keep theirs in order.
+    """
     from tasks.batching import kernels
 
     capacity = np.array(widths, np.int64)
@@ -50,11 +57,18 @@ def packed(lengths: np.ndarray, widths: Sequence[int]) -> Arrangement:
     rows[by_size] = kernels.first_fit(np.ascontiguousarray(lengths[by_size]), capacity)
     first_example = np.unique(rows, return_index=True)[1]
     rows = np.argsort(np.argsort(first_example))[rows]
-    return _rows(np.argsort(rows, kind="stable"), chunks.offsets_of(np.bincount(rows)), widths, is_packed=True)
+    return _rows(
+        np.argsort(rows, kind="stable"),
+        chunks.offsets_of(np.bincount(rows)),
+        widths,
+        is_packed=True,
+    )
 
 
 def budgeted(lengths: np.ndarray, budget: int, seed: int) -> Arrangement:
-    """Padded batches of similar lengths, of at most `budget` tokens with their padding, in mixed order."""
+    """Padded batches of similar lengths, of at most `budget` tokens with their padding,
+    in mixed order.
+    """
     from tasks.batching import kernels
 
     if lengths.shape[1] == 1:
@@ -76,23 +90,36 @@ def budgeted(lengths: np.ndarray, budget: int, seed: int) -> Arrangement:
     return batches.select(randomness.permutation(len(batches), seed))
 
 
-def budgeted_in_few_shapes(lengths: np.ndarray, budget: int, longest: Sequence[int], seed: int) -> Arrangement:
-    """Batches whose widths are powers of two, or `longest`, and whose heights follow from their widths."""
+def budgeted_in_few_shapes(
+    lengths: np.ndarray, budget: int, longest: Sequence[int], seed: int
+) -> Arrangement:
+    """Batches whose widths are powers of two, or `longest`,
+    and whose heights follow from their widths.
+    """
     rounded = np.minimum(2 ** np.ceil(np.log2(np.maximum(lengths, 8))).astype(np.int64), longest)
     shapes, which, counts = np.unique(rounded, axis=0, return_inverse=True, return_counts=True)
     heights = np.maximum(1, budget // shapes.sum(axis=1))
     batches = -(-counts // heights)
     shape = np.repeat(np.arange(len(shapes)), batches)
     starts = (
-        chunks.offsets_of(counts)[shape] + (np.arange(len(shape)) - chunks.offsets_of(batches)[shape]) * heights[shape]
+        chunks.offsets_of(counts)[shape]
+        + (np.arange(len(shape)) - chunks.offsets_of(batches)[shape]) * heights[shape]
     )
     order = np.argsort(which.ravel(), kind="stable")
-    result = Arrangement(order, np.append(starts, len(lengths)), shapes[shape], heights[shape], is_packed=False)
+    result = Arrangement(
+        order, np.append(starts, len(lengths)), shapes[shape], heights[shape], is_packed=False
+    )
     return result.select(randomness.permutation(len(result), seed))
 
 
-def _rows(examples: np.ndarray, bounds: np.ndarray, widths: Sequence[int], is_packed: bool) -> Arrangement:
+def _rows(
+    examples: np.ndarray, bounds: np.ndarray, widths: Sequence[int], is_packed: bool
+) -> Arrangement:
     count = len(bounds) - 1
     return Arrangement(
-        examples, bounds, np.tile(np.array(widths, np.int64), (count, 1)), np.ones(count, np.int64), is_packed
+        examples,
+        bounds,
+        np.tile(np.array(widths, np.int64), (count, 1)),
+        np.ones(count, np.int64),
+        is_packed,
     )

@@ -25,7 +25,11 @@ def check_keeps_inputs(
     name: str,
 ) -> None:
     """Raises if the task or mixture `name` has prompts, and the converter would drop them."""
-    if "inputs" in features and "inputs" not in lengths and seqio_private.converts_like(converter, _DECODER_ONLY):
+    if (
+        "inputs" in features
+        and "inputs" not in lengths
+        and seqio_private.converts_like(converter, _DECODER_ONLY)
+    ):
         raise TaskcacheError(
             f"'{name}' has 'inputs', which {type(converter).__name__} would drop: the model"
             " would see answers without their prompts. Use seqio.PrefixLMFeatureConverter,"
@@ -33,7 +37,9 @@ def check_keeps_inputs(
         )
 
 
-def with_start_id(converter: seqio.FeatureConverter, features: Mapping[str, seqio.Feature]) -> seqio.FeatureConverter:
+def with_start_id(
+    converter: seqio.FeatureConverter, features: Mapping[str, seqio.Feature]
+) -> seqio.FeatureConverter:
     """A converter that starts documents from the vocabulary's BOS, unless it has a `bos_id`."""
     if "targets" not in features or getattr(converter, "bos_id", None) != 0:
         return converter
@@ -65,7 +71,9 @@ def without_bos(chunk: Chunk, feature: str, bos_id: int) -> Chunk:
 dataset_without_bos = chunk_step(without_bos)
 
 
-def convert(converter: seqio.FeatureConverter, dataset: tf.data.Dataset, lengths: Mapping[str, int]) -> tf.data.Dataset:
+def convert(
+    converter: seqio.FeatureConverter, dataset: tf.data.Dataset, lengths: Mapping[str, int]
+) -> tf.data.Dataset:
     """The converter's dataset, which fails at an example that seqio's packer would corrupt."""
 
     def refuse_zeros(examples: tf.data.Dataset) -> tf.data.Dataset:
@@ -76,7 +84,9 @@ def convert(converter: seqio.FeatureConverter, dataset: tf.data.Dataset, lengths
                 " before packing and subtract it after. seqio's own LMFeatureConverter,"
                 " PrefixLMFeatureConverter and EncDecFeatureConverter are safe in a Loader."
             )
-            examples = tf_data.failing_where(examples, functools.partial(_holds_zero, name), message)
+            examples = tf_data.failing_where(
+                examples, functools.partial(_holds_zero, name), message
+            )
         return examples
 
     with seqio_private.before_packing(refuse_zeros):

@@ -36,18 +36,26 @@ def from_batches(
         return quick_in_python(callbacks.from_generator(read, signature).prefetch(2))
 
     def stacks() -> Iterator[Batch]:
-        for _, alike in itertools.groupby(read(), lambda batch: [array.shape for array in batch.values()]):
+        for _, alike in itertools.groupby(read(), _shapes):
             while some := list(itertools.islice(alike, count)):
-                yield {name: concatenated([batch[name][None] for batch in some]) for name in signature}
+                yield {
+                    name: concatenated([batch[name][None] for batch in some]) for name in signature
+                }
 
-    stacked = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in signature.items()}
+    stacked = {
+        name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in signature.items()
+    }
     dataset = callbacks.from_generator(stacks, stacked).prefetch(1)
     # Unlike `unbatch`, this hands out views.
-    return quick_in_python(dataset.flat_map(without_autograph(tf.data.Dataset.from_tensor_slices)).prefetch(0))
+    return quick_in_python(
+        dataset.flat_map(without_autograph(tf.data.Dataset.from_tensor_slices)).prefetch(0)
+    )
 
 
 def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:
-    """A dataset of the lists of examples that `read()` yields, stacked as `Dataset.ragged_batch` would."""
+    """A dataset of the lists of examples that `read()` yields,
+    stacked as `Dataset.ragged_batch` would.
+    """
 
     def batched(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> tf.TypeSpec:
         if isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined():
@@ -59,17 +67,24 @@ def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf
             # A bare string would lose its last NULs.
             return np.array(values, object) if isinstance(values[0], bytes) else np.stack(values)
         if spec.ragged_rank == 1:
-            return tf.RaggedTensor.from_row_lengths(np.concatenate(values), list(map(len, values)), validate=False)
-        rows = [v if isinstance(v, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(v) for v in values]
+            return tf.RaggedTensor.from_row_lengths(
+                np.concatenate(values), list(map(len, values)), validate=False
+            )
+        rows = [
+            v if isinstance(v, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(v) for v in values
+        ]
         flat = tf.ragged.stack(rows)
         inner = flat.flat_values
-        return (
-            flat.with_flat_values(tf.RaggedTensor.from_tensor(inner, ragged_rank=inner.shape.rank - 1))
-            if inner.shape.rank > 1
-            else flat
-        )
+        if inner.shape.rank <= 1:
+            return flat
+        ragged = tf.RaggedTensor.from_tensor(inner, ragged_rank=inner.shape.rank - 1)
+        return flat.with_flat_values(ragged)
 
     signature = tf.nest.map_structure(batched, element_spec)
     return callbacks.from_generator(
         lambda: (tf.nest.map_structure(stack, signature, *batch) for batch in read()), signature
     )
+
+
+def _shapes(batch: Batch) -> list[tuple[int, ...]]:
+    return [array.shape for array in batch.values()]

@@ -22,7 +22,8 @@ from tasks.mixing.stream import TASK
 from tasks.preprocessors.tokens import TRIMMED
 from tasks.reading.windows import Host
 
-# A group grows from the first size, for a quick first batch, to where its last row or batch no longer matters.
+# A group grows from the first size, for a quick first batch,
+# to where its last row or batch no longer matters.
 _FIRST_TOKENS, _TOKENS, _MOST_TOKENS = 1 << 17, 1 << 20, 1 << 24
 _SLOTS_PER_GROUP = 256
 _MOST_EXAMPLES = 1 << 18
@@ -45,7 +46,8 @@ class Group:
     slots: int
     slicer: Slicer
     bounds: np.ndarray  # Where each slot's examples start in `sizes`.
-    sizes: np.ndarray  # A row for each example: its task, its tokens, and the tokens trimmed from it.
+    # A row for each example: its task, its tokens, and the tokens trimmed from it.
+    sizes: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +77,20 @@ class Batcher:
                 own[: len(real)] = real[randomness.permutation(len(real), self.own_seed, number)]
             kept = arranged.select(own)
             columns = [
-                examples.column(name).to_numpy() if name in examples.schema.names else None for name in (TASK, TRIMMED)
+                examples.column(name).to_numpy() if name in examples.schema.names else None
+                for name in (TASK, TRIMMED)
             ]
-            task, trimmed = (np.zeros(examples.num_rows, np.int64) if column is None else column for column in columns)
+            task, trimmed = (
+                np.zeros(examples.num_rows, np.int64) if column is None else column
+                for column in columns
+            )
             sizes = np.stack([task, lengths.sum(axis=1), trimmed], axis=1)[kept.examples]
             yield Group(
-                Position(state, number, turn), len(kept), self.features.build(examples, kept), kept.bounds, sizes
+                Position(state, number, turn),
+                len(kept),
+                self.features.build(examples, kept),
+                kept.bounds,
+                sizes,
             )
             turn = (turn + len(arranged)) % step
 
@@ -96,13 +106,17 @@ class Batcher:
         # Rows of many short examples would otherwise come first.
         return rows.select(randomness.permutation(len(rows), seed)) if self.shuffle else rows
 
-    def _examples(self, stream: tf_data.Stream, number: int) -> Iterator[tuple[int, Any, Chunk, bool]]:
+    def _examples(
+        self, stream: tf_data.Stream, number: int
+    ) -> Iterator[tuple[int, Any, Chunk, bool]]:
         """Each group's number, the state before it, its examples, and whether it is the last."""
         state, first = stream.state(), stream.take(1)
         while first is not None:
             slot = self.max_tokens or sum(self.features.widths)
             full = min(max(_TOKENS, slot * _SLOTS_PER_GROUP), _MOST_TOKENS)
-            parts = self._fill(stream, [first], min(max(_FIRST_TOKENS, full // 8) << min(number, 8), full))
+            parts = self._fill(
+                stream, [first], min(max(_FIRST_TOKENS, full // 8) << min(number, 8), full)
+            )
             following = stream.state(), stream.take(1)
             yield number, state, chunks.concat(parts), following[1] is None
             (state, first), number = following, number + 1
@@ -113,10 +127,15 @@ class Batcher:
             return int(self.features.lengths(part).sum())
         if isinstance(self.features, ModelFeatures):
             return part.num_rows * sum(self.features.widths)
-        return sum(len(chunks.unnest(column)[0]) * (64 if column.type == chunks.TEXT else 1) for column in part.columns)
+        return sum(
+            len(chunks.unnest(column)[0]) * (64 if column.type == chunks.TEXT else 1)
+            for column in part.columns
+        )
 
     def _fill(self, stream: tf_data.Stream, parts: list[Chunk], tokens: int) -> list[Chunk]:
-        """Adds examples in exact numbers, so that a group does not depend on how the stream cuts its chunks."""
+        """Adds examples in exact numbers,
+        so that a group does not depend on how the stream cuts its chunks.
+        """
         examples, filled, counted = 1, 0, 0
         while True:
             for part in parts[counted:]:
@@ -125,7 +144,9 @@ class Batcher:
             if filled >= 0.9 * tokens or examples >= _MOST_EXAMPLES:
                 return parts
             wanted = min(
-                int(examples * (tokens - filled) / max(filled, 1)) + 1, 15 * examples, _MOST_EXAMPLES - examples
+                int(examples * (tokens - filled) / max(filled, 1)) + 1,
+                15 * examples,
+                _MOST_EXAMPLES - examples,
             )
             examples += wanted
             while wanted:
@@ -150,7 +171,9 @@ class _Closable:
 
 
 def prefetched(batcher: Batcher, stream: tf_data.Stream, start: Position) -> Iterator[Group]:
-    """The batcher's groups, each made on a background thread while the caller has the one before."""
+    """The batcher's groups, each made on a background thread while the
+    caller has the one before.
+    """
     closable = _Closable(stream)
     items = batcher.groups(closable, start)
     pool = concurrent.futures.ThreadPoolExecutor(1, "taskcache-loader")

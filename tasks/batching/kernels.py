@@ -1,21 +1,35 @@
-"""The loops that NumPy cannot express. Importing this imports Numba, so only a running loader does."""
+"""The loops that NumPy cannot express.
+
+Importing this imports Numba, so only a running loader does.
+"""
 
 import numpy as np
 
 from tasks.core.compiling import compiled
 
-# Where an example goes, where its two parts are among their features' ids, and how many first tokens have no loss.
+# Where an example goes, where its two parts are among their features' ids,
+# and how many first tokens have no loss.
 EXAMPLE = np.dtype(
     [
         (name, np.int64)
-        for name in ("place", "length", "segment", "first_start", "first_length", "last_start", "unscored")
+        for name in (
+            "place",
+            "length",
+            "segment",
+            "first_start",
+            "first_length",
+            "last_start",
+            "unscored",
+        )
     ]
 )
 
 
 @compiled
 def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
-    """Puts each example, in order, in the first row with room for all its features, and returns the rows."""
+    """Puts each example, in order, in the first row with room for all its features,
+    and returns the rows.
+    """
     count, features = lengths.shape
     free = np.empty((count, features), np.int64)
     rows = np.empty(count, np.int64)
@@ -46,7 +60,10 @@ def _fits(lengths: np.ndarray, example: int, room: np.ndarray, row: int) -> bool
 
 @compiled
 def budget_cuts(lengths: np.ndarray, budget: int, most_padding: float) -> np.ndarray:
-    """Where padded batches start, and the last ends. Each is as large as the budget and the share of padding allow."""
+    """Where padded batches start, and the last ends.
+
+    Each is as large as the budget and the share of padding allow.
+    """
     count, features = lengths.shape
     cuts = [0]
     longest = np.zeros(features, np.int64)
@@ -70,9 +87,15 @@ def budget_cuts(lengths: np.ndarray, budget: int, most_padding: float) -> np.nda
 
 @compiled
 def lay_out(
-    ids: tuple[np.ndarray, np.ndarray], examples: np.ndarray, origin: int, width: int, bos_id: int, packs: bool,
-    planes: np.ndarray, out: np.ndarray,
-) -> None:  # fmt: skip
+    ids: tuple[np.ndarray, np.ndarray],
+    examples: np.ndarray,
+    origin: int,
+    width: int,
+    bos_id: int,
+    packs: bool,
+    planes: np.ndarray,
+    out: np.ndarray,
+) -> None:
     """Writes one of a model's sequences for a batch.
 
     Args:
@@ -82,16 +105,22 @@ def lay_out(
         width: the length of a row.
         bos_id: what the shifted tokens start with.
         packs: whether examples share rows.
-        planes: the rows of `out` for the tokens, shifted tokens, loss weights, causal attention, segment ids and
-            positions; -1 for those that are not wanted.
+        planes: the rows of `out` for the tokens, shifted tokens, loss weights, causal attention,
+            segment ids and positions; -1 for those that are not wanted.
         out: a flat batch in each row.
     """
     tokens, shifted, weights, causal, segments, positions = planes
     out[:] = 0
     for example in examples:
-        at, length, first_length = example["place"] - origin, example["length"], example["first_length"]
+        at, length, first_length = (
+            example["place"] - origin,
+            example["length"],
+            example["first_length"],
+        )
         _copy(ids[0][example["first_start"] :], first_length, out[tokens, at:])
-        _copy(ids[1][example["last_start"] :], length - first_length, out[tokens, at + first_length :])
+        _copy(
+            ids[1][example["last_start"] :], length - first_length, out[tokens, at + first_length :]
+        )
         if weights >= 0:
             _count(1, 0, length - example["unscored"], out[weights, at + example["unscored"] :])
         if causal >= 0:

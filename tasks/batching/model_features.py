@@ -30,7 +30,9 @@ _SEQUENCES: dict[type, dict[str, tuple[str, ...]]] = {
 class ModelFeatures:
     """A converter's work, on chunks."""
 
-    sequences: dict[str, tuple[str, ...]]  # The task features that are joined into each of the model's sequences.
+    sequences: dict[
+        str, tuple[str, ...]
+    ]  # The task features that are joined into each of the model's sequences.
     limits: Mapping[str, int]
     pack: bool
     bos_id: int
@@ -39,7 +41,10 @@ class ModelFeatures:
 
     @staticmethod
     def can_build(converter: seqio.FeatureConverter) -> bool:
-        """False for a converter that must run in tf.data. A subclass may do anything, so it is one."""
+        """False for a converter that must run in tf.data.
+
+        A subclass may do anything, so it is one.
+        """
         if type(converter) not in _SEQUENCES:
             return False
         return not seqio_private.converter_settings(converter)["passthrough_features"]
@@ -50,12 +55,19 @@ class ModelFeatures:
         settings = seqio_private.converter_settings(converter)
         if set(limits) != set(converter.TASK_FEATURES):
             raise TaskcacheError(
-                f"{type(converter).__name__} needs the lengths of {sorted(converter.TASK_FEATURES)}, and got"
-                f" {sorted(limits)}."
+                f"{type(converter).__name__} needs the lengths of"
+                f" {sorted(converter.TASK_FEATURES)}, and got {sorted(limits)}."
             )
         on_targets = settings.get("loss_on_targets_only", False)
         sequences = _SEQUENCES[type(converter)]
-        return cls(sequences, limits, converter.pack, converter.bos_id, on_targets, settings["apply_length_check"])
+        return cls(
+            sequences,
+            limits,
+            converter.pack,
+            converter.bos_id,
+            on_targets,
+            settings["apply_length_check"],
+        )
 
     @property
     def widths(self) -> list[int]:
@@ -64,12 +76,21 @@ class ModelFeatures:
 
     def lengths(self, group: Chunk) -> np.ndarray:
         """For each example, the room that it takes in each sequence."""
-        return np.stack([sum(self._kept_lengths(group, names)) for names in self.sequences.values()], axis=1)
+        return np.stack(
+            [sum(self._kept_lengths(group, names)) for names in self.sequences.values()], axis=1
+        )
 
     def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
-        """Each batch is written when it is asked for, into memory that is still in the processor's cache."""
-        sides = [self._sequence(group, arrangement, index, *item) for index, item in enumerate(self.sequences.items())]
-        return lambda start, stop: {name: array for side in sides for name, array in side(start, stop).items()}
+        """Each batch is written when it is asked for,
+        into memory that is still in the processor's cache.
+        """
+        sides = [
+            self._sequence(group, arrangement, index, *item)
+            for index, item in enumerate(self.sequences.items())
+        ]
+        return lambda start, stop: {
+            name: array for side in sides for name, array in side(start, stop).items()
+        }
 
     def _kept_lengths(self, group: Chunk, names: tuple[str, ...]) -> list[np.ndarray]:
         """As in seqio, features are joined first, and then trimmed to their lengths together."""
@@ -80,15 +101,19 @@ class ModelFeatures:
         return kept
 
     def _lengths(self, group: Chunk, name: str) -> np.ndarray:
-        if name not in group.schema.names or group.schema.field(name).type != pa.large_list(pa.int32()):
+        if name not in group.schema.names or group.schema.field(name).type != pa.large_list(
+            pa.int32()
+        ):
             present = [name for name in group.schema.names if name.isprintable()]
             raise TaskcacheError(
-                f"The feature converter needs '{name}' as a sequence of int32; examples have {present}."
+                f"The feature converter needs '{name}' as a sequence of int32; examples have"
+                f" {present}."
             )
         lengths = np.diff(group.column(name).offsets.to_numpy())
         if self.checks_lengths and lengths.max() > self.limits[name]:
             raise TaskcacheError(
-                f"An example's '{name}' has {lengths.max()} tokens, over its length of {self.limits[name]}."
+                f"An example's '{name}' has {lengths.max()} tokens, over its length of"
+                f" {self.limits[name]}."
             )
         return lengths
 
@@ -97,7 +122,11 @@ class ModelFeatures:
     ) -> Slicer:
         from tasks.batching import kernels
 
-        widths, examples, bounds = arrangement.widths[:, index], arrangement.examples, arrangement.bounds
+        widths, examples, bounds = (
+            arrangement.widths[:, index],
+            arrangement.examples,
+            arrangement.bounds,
+        )
         origins = chunks.offsets_of(widths * arrangement.heights)
         slot = np.repeat(np.arange(len(arrangement)), np.diff(bounds))
         rank = np.arange(len(examples)) - bounds[slot]
@@ -109,7 +138,9 @@ class ModelFeatures:
         table["first_length"], table["length"], table["segment"] = parts[0], sum(parts), rank + 1
         table["unscored"] = parts[0] * (len(names) > 1 and self.loss_on_targets_only)
         before = chunks.offsets_of(table["length"])
-        table["place"] = origins[slot] + (before[:-1] - before[bounds[slot]] if self.pack else rank * widths[slot])
+        table["place"] = origins[slot] + (
+            before[:-1] - before[bounds[slot]] if self.pack else rank * widths[slot]
+        )
         decodes = side == "decoder"
         is_wanted = {
             "decoder_target_tokens" if decodes else "encoder_input_tokens": True,
@@ -125,9 +156,20 @@ class ModelFeatures:
 
         def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
             height, width = rows[stop] - rows[start], widths[start]
-            out = chunks.allocate(len(keys) * height * width, np.int32).reshape(len(keys), height * width)
+            out = chunks.allocate(len(keys) * height * width, np.int32).reshape(
+                len(keys), height * width
+            )
             own = table[bounds[start] : bounds[stop]]
-            kernels.lay_out((first_ids, last_ids), own, origins[start], width, self.bos_id, self.pack, planes, out)
+            kernels.lay_out(
+                (first_ids, last_ids),
+                own,
+                origins[start],
+                width,
+                self.bos_id,
+                self.pack,
+                planes,
+                out,
+            )
             return dict(zip(keys, out.reshape(len(keys), height, width), strict=True))
 
         return slicer

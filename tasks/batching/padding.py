@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tasks.batching.arrangement import Arrangement
+from tasks.batching.datasets import concatenated
 from tasks.batching.model_features import Slicer
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
@@ -14,8 +15,12 @@ from tasks.core.chunks import Chunk
 IS_EXAMPLE = "is_example"
 
 
-def padded(chunk: Chunk, height: int, widths: Mapping[str, int], with_lengths: bool) -> dict[str, np.ndarray]:
-    """`height` rows of each feature. A dimension is as long as `widths` says, or else as its longest.
+def padded(
+    chunk: Chunk, height: int, widths: Mapping[str, int], with_lengths: bool
+) -> dict[str, np.ndarray]:
+    """`height` rows of each feature.
+
+    A dimension is as long as `widths` says, or else as its longest.
 
     With `with_lengths`, NAME_lengths holds a feature's first lengths, NAME_lengths_1 those of its
     next dimension that varies, and so on.
@@ -33,7 +38,9 @@ def padded(chunk: Chunk, height: int, widths: Mapping[str, int], with_lengths: b
             width = max(int(lengths.max(initial=0)), 0 if level else widths.get(name, 0))
             is_value = np.arange(width, dtype=np.int32) < lengths[..., None]
         values = flat.to_numpy(zero_copy_only=False).reshape(-1, *inner)
-        arrays[name] = np.full([*is_value.shape, *inner], b"" if flat.type == chunks.TEXT else 0, values.dtype)
+        arrays[name] = np.full(
+            [*is_value.shape, *inner], b"" if flat.type == chunks.TEXT else 0, values.dtype
+        )
         arrays[name][is_value] = values
     return arrays
 
@@ -60,16 +67,42 @@ class PaddedFeatures:
         shown = group.select([name for name in group.schema.names if name.isprintable()])
         ordered = chunks.take(shown, arrangement.examples)
         # A converter's rows have one shape, which a batch of only empty rows must have too.
-        lists = (
-            {}
-            if self._with_lengths
-            else {n: c for n, c in chunks.columns_of(shown).items() if pa.types.is_nested(c.type)}
-        )
-        longest = {name: int(column.value_lengths().to_numpy().max()) for name, column in lists.items()}
+        columns = {} if self._with_lengths else chunks.columns_of(shown)
+        lists = {name: each for name, each in columns.items() if pa.types.is_nested(each.type)}
+        longest = {
+            name: int(column.value_lengths().to_numpy().max()) for name, column in lists.items()
+        }
 
         def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
-            examples = ordered.slice(arrangement.bounds[start], arrangement.bounds[stop] - arrangement.bounds[start])
-            widths = longest | dict(zip(self._limits, arrangement.widths[start].tolist(), strict=True))
-            return padded(examples, int(arrangement.heights[start:stop].sum()), widths, self._with_lengths)
+            examples = ordered.slice(
+                arrangement.bounds[start], arrangement.bounds[stop] - arrangement.bounds[start]
+            )
+            widths = longest | dict(
+                zip(self._limits, arrangement.widths[start].tolist(), strict=True)
+            )
+            return padded(
+                examples, int(arrangement.heights[start:stop].sum()), widths, self._with_lengths
+            )
 
         return slicer
+
+
+def joined_rows(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """One batch from the rows of several groups, each of which padded to its own longest."""
+    if len(parts) == 1:
+        return parts[0]
+    return {name: _stacked([part[name] for part in parts]) for name in parts[0]}
+
+
+def _stacked(parts: list[np.ndarray]) -> np.ndarray:
+    if len({part.shape[1:] for part in parts}) == 1:
+        return concatenated(parts)
+    shape = np.max([part.shape for part in parts], axis=0)
+    result = np.full(
+        [sum(map(len, parts)), *shape[1:]], b"" if parts[0].dtype == object else 0, parts[0].dtype
+    )
+    row = 0
+    for part in parts:
+        result[(slice(row, row + len(part)), *map(slice, part.shape[1:]))] = part
+        row += len(part)
+    return result

@@ -1,7 +1,9 @@
-"""TensorFlow's calls into Python, made so that a program can end while an iterator is reading ahead.
+"""TensorFlow's calls into Python,
+made so that a program can end while an iterator is reading ahead.
 
-Python kills a thread that is in such a call when it shuts down, and the iterator then waits for that
-thread for ever. Later calls TensorFlow refuses by itself. So the exit waits until all is quiet.
+Python kills a thread that is in such a call when it shuts down, and the iterator then waits for
+that thread for ever. Later calls TensorFlow refuses by itself. So the exit waits until all is
+quiet.
 """
 
 import atexit
@@ -21,14 +23,19 @@ from tasks.errors import TaskcacheError
 _QUIET_SECONDS = 0.02
 # Most pipelines have filled their buffers by then. The calls of the others fail.
 _FILL_SECONDS = 1
-# How long to wait for busy threads that make no call, which may be another library's; and how long in all.
+# How long to wait for busy threads that make no call, which may be another library's;
+# and how long in all.
 _BUSY_SECONDS, _MOST_SECONDS = 2, 30
 
 _used, _returned, _refusing = threading.Event(), threading.Event(), threading.Event()
 
 
 def numpy_function(
-    function: Callable[..., Any], arguments: list[Any], types: Any, stateful: bool = False, end: Any = None
+    function: Callable[..., Any],
+    arguments: list[Any],
+    types: Any,
+    stateful: bool = False,
+    end: Any = None,
 ) -> Any:
     """`tf.numpy_function`. `end` is the result that ends the dataset, if there is one."""
     return tf.numpy_function(_guarded(function, end), arguments, types, stateful=stateful)
@@ -48,7 +55,8 @@ def _guarded(function: Callable[..., Any], end: Any = None) -> Callable[..., Any
         try:
             if not _refusing.is_set() or threading.get_ident() == threading.main_thread().ident:
                 return function(*arguments)
-            # A reader must see an error, and not an end. But `prefetch` stops only at an end, and logs each error.
+            # A reader must see an error, and not an end.
+            # But `prefetch` stops only at an end, and logs each error.
             if not next(refusals):
                 raise RuntimeError("The program is ending.")
             if end is None:
@@ -64,7 +72,9 @@ def _guarded(function: Callable[..., Any], end: Any = None) -> Callable[..., Any
 
 
 def _is_in_call() -> bool:
-    """Whether one of TensorFlow's threads is in Python, also to close a generator or for a user's `py_function`."""
+    """Whether one of TensorFlow's threads is in Python,
+    also to close a generator or for a user's `py_function`.
+    """
     roots = (list(traceback.walk_stack(frame))[-1][0] for frame in sys._current_frames().values())
     return any(root.f_globals.get("__name__", "").startswith("tensorflow.") for root in roots)
 
@@ -73,12 +83,15 @@ def _is_in_call() -> bool:
 def _wait_until_quiet() -> None:
     start = last_call = time.monotonic()
     pause = _QUIET_SECONDS
-    while _used.is_set() and time.monotonic() < min(last_call + _BUSY_SECONDS, start + _MOST_SECONDS):
+    while _used.is_set() and time.monotonic() < min(
+        last_call + _BUSY_SECONDS, start + _MOST_SECONDS
+    ):
         _returned.clear()
         worked = time.process_time()
         time.sleep(pause)
         if _is_in_call() or _returned.is_set():
-            last_call, pause = time.monotonic(), 10 * _QUIET_SECONDS  # A busy machine may hold up the next call.
+            last_call = time.monotonic()
+            pause = 10 * _QUIET_SECONDS  # A busy machine may hold up the next call.
         elif time.process_time() - worked < pause / 20:
             break
         if time.monotonic() > start + _FILL_SECONDS:

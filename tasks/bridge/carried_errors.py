@@ -1,4 +1,6 @@
-"""Carries our errors through TensorFlow, which passes on only their text, within much of its own."""
+"""Carries our errors through TensorFlow, which passes on only their text,
+within much of its own.
+"""
 
 import collections
 import contextlib
@@ -20,7 +22,7 @@ class DatasetError(TaskcacheError, tf.errors.InvalidArgumentError):
 
     def __init__(self, error: TaskcacheError) -> None:
         tf.errors.InvalidArgumentError.__init__(self, None, None, str(error))
-        vars(self).update(vars(error))
+        self.__dict__.update(error.__dict__)
         self._error = error
 
     def __reduce__(self) -> tuple[type, tuple[TaskcacheError]]:

@@ -108,7 +108,9 @@ def describe_seqio_task(task: seqio.Task, within: tuple[str, ...] = ()) -> TaskD
 
 
 @describe.register
-def describe_seqio_mixture(mixture: seqio.Mixture, within: tuple[str, ...] = ()) -> MixtureDescription:
+def describe_seqio_mixture(
+    mixture: seqio.Mixture, within: tuple[str, ...] = ()
+) -> MixtureDescription:
     """What any mixture has."""
     path = path_to(mixture, within)
     listed = members_of(mixture)
@@ -146,7 +148,8 @@ def checked_rate(mixture: str, member: str, rate: Any) -> float:
     """A rate as a float, once it is known to be finite and not negative."""
     if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
         raise TaskcacheError(
-            f"Mixture '{mixture}' gives '{member}' the rate {rate!r}. A rate must be a finite number, 0 or more."
+            f"Mixture '{mixture}' gives '{member}' the rate {rate!r}. A rate must be a finite"
+            " number, 0 or more."
         )
     return float(rate)
 

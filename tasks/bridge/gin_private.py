@@ -59,15 +59,18 @@ def search_paths() -> list[str]:
 
 def accepts(configurable: Configurable, parameter: str) -> bool:
     """Whether gin would let this parameter be bound."""
-    listed = parameter in (configurable.allowlist or [parameter]) and parameter not in (configurable.denylist or ())
+    listed = parameter in (configurable.allowlist or [parameter]) and parameter not in (
+        configurable.denylist or ()
+    )
     return listed and config._might_have_parameter(configurable.wrapper, parameter)
 
 
 def parameters(configurable: Configurable) -> list[str]:
     """The names of a configurable's parameters."""
-    wrapped = configurable.wrapped
+    wrapped: Any = configurable.wrapped
+    function = wrapped.__init__ if inspect.isclass(wrapped) else wrapped
     try:
-        return list(inspect.signature(wrapped.__init__ if isinstance(wrapped, type) else wrapped).parameters)  # type: ignore[misc]
+        return list(inspect.signature(function).parameters)
     except ValueError:  # Written in C.
         return []
 

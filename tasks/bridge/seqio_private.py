@@ -18,7 +18,12 @@ from tasks.errors import TaskcacheError
 _MAP = seqio.map_over_dataset(lambda example: example).__code__
 _SEEDED_MAP = seqio.map_over_dataset(lambda example, seed: example, num_seeds=1).__code__
 _PRECACHE_METHODS = ("preprocess_precache", "_preprocess_dataset")
-_READING_METHODS = (*_PRECACHE_METHODS, "preprocess_postcache", "_get_cached_source", "_trim_output_features")
+_READING_METHODS = (
+    *_PRECACHE_METHODS,
+    "preprocess_postcache",
+    "_get_cached_source",
+    "_trim_output_features",
+)
 _PACKER_LOCK = threading.RLock()
 
 DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
@@ -35,21 +40,29 @@ def is_seeded_map(function: Callable[..., Any]) -> bool:
 
 
 def with_parallel_calls(function: Callable[..., Any], calls: int) -> Callable[..., Any]:
-    """A `seqio.map_over_dataset` step with a fixed `num_parallel_calls`, if it left that to tf.data."""
+    """A `seqio.map_over_dataset` step with a fixed `num_parallel_calls`,
+    if it left that to tf.data.
+    """
     settings = inspect.getclosurevars(function).nonlocals if is_map(function) else {}
     if settings.get("num_parallel_calls") != tf.data.AUTOTUNE:
         return function
-    return seqio.map_over_dataset(settings["fn"], num_seeds=settings.get("num_seeds"), num_parallel_calls=calls)
+    return seqio.map_over_dataset(
+        settings["fn"], num_seeds=settings.get("num_seeds"), num_parallel_calls=calls
+    )
 
 
 def overrides_precache(task: seqio.Task) -> bool:
     """Whether a subclass changes how the steps before the cache are applied."""
-    return any(getattr(type(task), name) is not getattr(seqio.Task, name) for name in _PRECACHE_METHODS)
+    return any(
+        getattr(type(task), name) is not getattr(seqio.Task, name) for name in _PRECACHE_METHODS
+    )
 
 
 def overrides_reading(task: seqio.Task) -> bool:
     """Whether a subclass changes any of the parts that `seqio.Task.get_dataset` is made of."""
-    return any(getattr(type(task), name) is not getattr(seqio.Task, name) for name in _READING_METHODS)
+    return any(
+        getattr(type(task), name) is not getattr(seqio.Task, name) for name in _READING_METHODS
+    )
 
 
 def validate(task: seqio.Task, element_spec: Any) -> None:
@@ -91,7 +104,9 @@ def mixture_arguments(mixture: seqio.Mixture) -> dict[str, Any]:
 
 
 def reconstructed(provider: seqio.DatasetProviderBase, **arguments: Any) -> Any:
-    """A copy of a plain task or mixture with new arguments, which keeps what a subclass has added."""
+    """A copy of a plain task or mixture with new arguments,
+    which keeps what a subclass has added.
+    """
     new = copy.copy(provider)
     for name in list(vars(new)):
         if isinstance(getattr(type(new), name, None), functools.cached_property):
@@ -139,7 +154,12 @@ def source_settings(source: seqio.DataSource) -> dict[str, Any]:
     settings = {name: value for name, value in vars(source).items() if name not in ignored}
     if isinstance(source, seqio.TfdsDataSource):
         loader = source.tfds_dataset
-        settings["tfds"] = [loader.name, loader._split_map, loader._decoders, loader._builder_kwargs]
+        settings["tfds"] = [
+            loader.name,
+            loader._split_map,
+            loader._decoders,
+            loader._builder_kwargs,
+        ]
     return settings
 
 
@@ -148,9 +168,10 @@ def uses_fast_tokenizer(vocabulary: seqio.SentencePieceVocabulary) -> bool:
     return vocabulary._use_fast_tokenizer
 
 
-def decodes_like(vocabulary: seqio.Vocabulary, kind: type) -> bool:
+def decodes_like(vocabulary: seqio.Vocabulary, kind: type[seqio.Vocabulary]) -> bool:
     """Whether the vocabulary is of this kind, and does not change how that kind decodes."""
-    return (type(vocabulary).decode, type(vocabulary)._decode) == (seqio.Vocabulary.decode, kind._decode)  # type: ignore[attr-defined]
+    own = type(vocabulary)
+    return own.decode is seqio.Vocabulary.decode and own._decode is kind._decode
 
 
 def forget_globs() -> None:
@@ -175,11 +196,11 @@ def converter_settings(converter: seqio.FeatureConverter) -> dict[str, Any]:
 
 def converts_like(converter: seqio.FeatureConverter, kinds: tuple[type, ...]) -> bool:
     """Whether the converter takes its examples as one of these classes does."""
-    own = type(converter)
-    return any(
-        (own.__call__, own._convert_features) == (kind.__call__, kind._convert_features)  # type: ignore[attr-defined]
-        for kind in kinds
-    )
+
+    def methods(kind: Any) -> tuple[Any, Any]:
+        return kind.__call__, kind._convert_features
+
+    return methods(type(converter)) in map(methods, kinds)
 
 
 def set_bos_id(converter: seqio.FeatureConverter, bos_id: int) -> None:

@@ -13,14 +13,21 @@ import tensorflow as tf
 
 from tasks.bridge import callbacks, carried_errors, formatted_tensors
 from tasks.bridge.tf_private import map_inline, reseeding
-from tasks.bridge.tf_specs import UnchunkableError, checked_features, dtype_of, schema_of, shape_is_open
+from tasks.bridge.tf_specs import (
+    UnchunkableError,
+    checked_features,
+    dtype_of,
+    schema_of,
+    shape_is_open,
+)
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
-# Each call from tf.data into Python takes about a millisecond, and a checkpoint holds what it fetched.
+# Each call from tf.data into Python takes about a millisecond,
+# and a checkpoint holds what it fetched.
 _EXAMPLES_PER_CALL, _BYTES_PER_CALL, _TAKES_PER_CALL = 4096, 2 << 20, 8
 # Not for parallelism: with many calls queued, a map does not wake a thread for each example.
 CALLS_IN_FLIGHT = 128
@@ -52,7 +59,9 @@ def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
 
 def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
     formatted_tensors.check(dataset)
-    unshaped = [name for name, spec in checked_features(dataset.element_spec).items() if shape_is_open(spec)]
+    unshaped = [
+        name for name, spec in checked_features(dataset.element_spec).items() if shape_is_open(spec)
+    ]
 
     def flatten(example: dict[str, Any]) -> dict[str, Any]:
         shapes = {name + _SHAPE: tf.shape(example[name]) for name in unshaped}
@@ -65,23 +74,33 @@ def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
     def read() -> Iterator[Chunk]:
         with carried_errors.unwrapping():
             for batch in batches:
-                columns = {name: _column([part.numpy() for part in parts]) for name, parts in batch.items()}
+                columns = {
+                    name: _column([part.numpy() for part in parts]) for name, parts in batch.items()
+                }
                 for name in unshaped:
-                    columns[name] = _reshaped(name, columns[name], columns.pop(name + _SHAPE).to_pylist())
+                    columns[name] = _reshaped(
+                        name, columns[name], columns.pop(name + _SHAPE).to_pylist()
+                    )
                 yield pa.record_batch(columns)
 
     return read
 
 
 class Traced:
-    """Dataset steps that are traced once, and then run on one chunk after another, by one thread at a time."""
+    """Dataset steps that are traced once, and then run on one chunk after another,
+    by one thread at a time.
+    """
 
-    def __init__(self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], first: Chunk, seed: int) -> None:
+    def __init__(
+        self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], first: Chunk, seed: int
+    ) -> None:
         # A step may read its input more than once, and already while it is applied.
         self._held = held = [first]
         kinds = _dtypes(first.schema)
         fetch = without_autograph(
-            lambda _: tuple(callbacks.numpy_function(lambda: _arrays(held[0]), [], kinds, stateful=True))
+            lambda _: tuple(
+                callbacks.numpy_function(lambda: _arrays(held[0]), [], kinds, stateful=True)
+            )
         )
         examples = _examples(tf.data.Dataset.range(1).map(fetch), first.schema)
         with reseeding(seed) as random_ops:
@@ -105,7 +124,9 @@ def from_chunk(chunk: Chunk) -> tf.data.Dataset:
 def from_chunks(read: Callable[[], Iterator[Chunk]], schema: pa.Schema) -> tf.data.Dataset:
     """A dataset of the examples that `read()` yields. It cannot be checkpointed."""
     signature = tuple(tf.TensorSpec(None, dtype) for dtype in _dtypes(schema))
-    source = callbacks.from_generator(lambda: (tuple(_arrays(chunk)) for chunk in read()), signature)
+    source = callbacks.from_generator(
+        lambda: (tuple(_arrays(chunk)) for chunk in read()), signature
+    )
     return _examples(source, schema)
 
 
@@ -124,7 +145,9 @@ def from_stream(
     end = [b"null", b"", False, *_arrays(chunks.empty(schema))]
 
     def step(stream_seed: np.ndarray, state: bytes) -> list[Any]:
-        stream = live.pop((int(stream_seed), state), None) or open_stream(int(stream_seed), json.loads(state))
+        stream = live.pop((int(stream_seed), state), None) or open_stream(
+            int(stream_seed), json.loads(state)
+        )
         chunk = _take_some(stream)
         if chunk is None:
             return [state, *end[1:]]
@@ -145,7 +168,9 @@ def from_stream(
         stream_seed = tf.where(saved[0] < 0, first_seed, saved[0])
         kinds = [tf.string, tf.string, tf.bool, *_dtypes(schema)]
         arguments = [stream_seed, saved[1]]
-        state, error, more, *arrays = callbacks.numpy_function(step_or_error, arguments, kinds, end=end)
+        state, error, more, *arrays = callbacks.numpy_function(
+            step_or_error, arguments, kinds, end=end
+        )
         with tf.control_dependencies([tf.raw_ops.Assert(condition=error == "", data=[error])]):
             more = tf.identity(more)
         return (stream_seed, tf.reshape(state, [])), (tf.reshape(more, []), *arrays)
@@ -154,14 +179,17 @@ def from_stream(
     steps = seeds.scan((tf.constant(-1, tf.int64), "null"), without_autograph(advance)).take_while(
         without_autograph(lambda more, *_: more)
     )
-    # Whole chunks are read ahead. The empty buffer keeps tf.data from adding one that hands over each example.
+    # Whole chunks are read ahead. The empty buffer keeps tf.data from adding one that
+    # hands over each example.
     dataset = _examples(steps.prefetch(1), schema, skip=1).prefetch(0)
     # TensorFlow keeps `step` for the life of the process; it must not keep open files with it.
     weakref.finalize(dataset, live.clear)
     return dataset
 
 
-def failing_where(dataset: tf.data.Dataset, is_bad: Callable[[Any], tf.Tensor], message: str) -> tf.data.Dataset:
+def failing_where(
+    dataset: tf.data.Dataset, is_bad: Callable[[Any], tf.Tensor], message: str
+) -> tf.data.Dataset:
     """The same dataset, which raises a `TaskcacheError` at its first bad element."""
 
     def fail() -> bool:
@@ -170,7 +198,9 @@ def failing_where(dataset: tf.data.Dataset, is_bad: Callable[[Any], tf.Tensor], 
     def failure() -> tf.Tensor:
         return tf.reshape(callbacks.numpy_function(fail, [], tf.bool, stateful=True), [])
 
-    return dataset.filter(without_autograph(lambda element: tf.cond(is_bad(element), failure, lambda: True)))
+    return dataset.filter(
+        without_autograph(lambda element: tf.cond(is_bad(element), failure, lambda: True))
+    )
 
 
 def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
@@ -180,7 +210,9 @@ def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
         raise TaskcacheError(message)
 
     failure = tf.data.Dataset.range(1).filter(
-        without_autograph(lambda place: tf.reshape(callbacks.numpy_function(fail, [place], tf.bool), []))
+        without_autograph(
+            lambda place: tf.reshape(callbacks.numpy_function(fail, [place], tf.bool), [])
+        )
     )
     spec = dataset.element_spec
     return dataset.concatenate(
@@ -188,21 +220,29 @@ def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
     )
 
 
-def map_chunks(dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk], seeded: bool) -> tf.data.Dataset:
+def map_chunks(
+    dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk], seeded: bool
+) -> tf.data.Dataset:
     """Applies `function(chunk, seed)` to a dataset, some hundred examples at a time."""
     schema = schema_of(dataset.element_spec)
     result = function(chunks.empty(schema), 0).schema
 
-    def apply(batch: dict[str, tuple[tf.Tensor, ...]], seed: tf.Tensor | tuple[int, int] = (0, 0)) -> Any:
+    def apply(
+        batch: dict[str, tuple[tf.Tensor, ...]], seed: tf.Tensor | tuple[int, int] = (0, 0)
+    ) -> Any:
         def call(seed: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
             parts = tf.nest.pack_sequence_as(layout, arrays)
             chunk = pa.record_batch({name: _column(parts[name]) for name in schema.names})
             return _arrays(function(chunk, int(seed)))
 
         layout = tf.nest.map_structure(lambda _: 0, batch)
-        return tuple(callbacks.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], _dtypes(result)))
+        return tuple(
+            callbacks.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], _dtypes(result))
+        )
 
-    mapper = seqio.map_over_dataset(without_autograph(apply), num_seeds=1 if seeded else None, num_parallel_calls=2)
+    mapper = seqio.map_over_dataset(
+        without_autograph(apply), num_seeds=1 if seeded else None, num_parallel_calls=2
+    )
     return _examples(mapper(_batches(dataset)), result)
 
 
@@ -210,8 +250,13 @@ def _take_some(stream: Stream) -> Chunk | None:
     """One call's worth of examples, however large they are and however the stream cuts them."""
     parts: list[Chunk] = []
     rows, size, wanted = 0, 1, 8
-    # A stream that gives little at a time may be slow, and must not hold up its first example for long.
-    while len(parts) < _TAKES_PER_CALL and wanted > rows // 4 and (part := stream.take(wanted)) is not None:
+    # A stream that gives little at a time may be slow,
+    # and must not hold up its first example for long.
+    while (
+        len(parts) < _TAKES_PER_CALL
+        and wanted > rows // 4
+        and (part := stream.take(wanted)) is not None
+    ):
         parts.append(part)
         rows, size = rows + part.num_rows, size + part.nbytes
         wanted = min(_EXAMPLES_PER_CALL, rows * _BYTES_PER_CALL // size) - rows
@@ -222,14 +267,25 @@ def _batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Batches in which each feature is a tuple: its values, then the offsets of each level."""
 
     specs = dataset.element_spec
-    varying = [name for name, spec in specs.items() if not isinstance(spec, tf.TensorSpec) or None in spec.shape]
+    varying = [
+        name
+        for name, spec in specs.items()
+        if not isinstance(spec, tf.TensorSpec) or None in spec.shape
+    ]
 
     def wrap(example: dict[str, Any]) -> dict[str, Any]:
-        """As one row each, since `batch` stacks ragged tensors. `ragged_batch` is several times slower."""
+        """As one row each, since `batch` stacks ragged tensors.
+
+        `ragged_batch` is several times slower.
+        """
         for name in varying:
             value = example[name]
-            rows = value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value, tf.int64)[0]
-            value = value.with_row_splits_dtype(tf.int64) if isinstance(value, tf.RaggedTensor) else value
+            if isinstance(value, tf.RaggedTensor):
+                rows = value.nrows()
+                value = value.with_row_splits_dtype(tf.int64)
+            else:
+                rows = tf.shape(value, tf.int64)[0]
+
             example[name] = tf.RaggedTensor.from_row_splits(
                 value, tf.stack([0, tf.cast(rows, tf.int64)]), validate=False
             )
@@ -284,7 +340,9 @@ def _dtypes(schema: pa.Schema) -> list[tf.DType]:
 
 
 def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -> tf.data.Dataset:
-    """Cuts a dataset of `_arrays` into examples, ignoring the first `skip` parts of each element."""
+    """Cuts a dataset of `_arrays` into examples,
+    ignoring the first `skip` parts of each element.
+    """
 
     def unbatch(*arrays: tf.Tensor) -> tf.data.Dataset:
         remaining = iter(arrays[skip:])
@@ -295,7 +353,9 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
             values = tf.reshape(next(remaining), [-1, *inner])
             levels = [tf.reshape(next(remaining), [-1]) for _ in range(shape.count(None))]
             if len(levels) > 1:
-                sliced[field.name] = tf.RaggedTensor.from_nested_row_splits(values, levels, validate=False)
+                sliced[field.name] = tf.RaggedTensor.from_nested_row_splits(
+                    values, levels, validate=False
+                )
             elif levels:
                 whole[field.name] = values
                 sliced[field.name] = (levels[0][:-1, None], levels[0][1:, None])
@@ -316,7 +376,9 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
 
 
 def on_own_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """For a dataset that is read from within another, whose step may be holding tf.data's only thread."""
+    """For a dataset that is read from within another,
+    whose step may be holding tf.data's only thread.
+    """
     options = tf.data.Options()
     options.threading.private_threadpool_size = 0  # As many as there are cores.
     return dataset.with_options(options)

@@ -1,4 +1,7 @@
-"""Every use of TensorFlow's private names. pyproject.toml holds the versions that these are true of."""
+"""Every use of TensorFlow's private names.
+
+pyproject.toml holds the versions that these are true of.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +18,14 @@ from tasks.bridge import carried_errors
 
 
 def map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
-    """`Dataset.map` for a few cheap ops, run on the caller's thread. Waking another costs several times as much."""
+    """`Dataset.map` for a few cheap ops, run on the caller's thread.
+
+    Waking another costs several times as much.
+    """
     plain = tf.autograph.experimental.do_not_convert(function)
-    return map_op._MapDataset(dataset, plain, force_synchronous=True, use_inter_op_parallelism=False)
+    return map_op._MapDataset(
+        dataset, plain, force_synchronous=True, use_inter_op_parallelism=False
+    )
 
 
 def input_of(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -49,21 +57,28 @@ def _needed_operations(graph: tf.Graph) -> Iterator[bytes]:
             yield definition.SerializeToString()
             # The branches of a condition, a loop's body, or a `tf.function`.
             for attribute in definition.attr.values():
-                for called in filter(None, (f.name for f in [attribute.func, *attribute.list.func])):
+                names = [function.name for function in [attribute.func, *attribute.list.func]]
+                for called in filter(None, names):
                     function = graph._get_function(called)
                     if function is not None and function.graph is not None:
                         yield from _needed_operations(function.graph)
 
 
 class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
-    """The same dataset, for seqio's steps: its `map` takes a fixed number of calls in place of `AUTOTUNE`."""
+    """The same dataset, for seqio's steps:
+    its `map` takes a fixed number of calls in place of `AUTOTUNE`.
+    """
 
     def __init__(self, dataset: tf.data.Dataset, calls: int) -> None:
         super().__init__(dataset, dataset._variant_tensor)
         self._calls = calls
 
     def map(
-        self, map_func: Callable[..., Any], num_parallel_calls: int | None = None, *args: Any, **kwargs: Any
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         calls = self._calls if num_parallel_calls == tf.data.AUTOTUNE else num_parallel_calls
         return self._input_dataset.map(map_func, calls, *args, **kwargs)
@@ -71,13 +86,16 @@ class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
 
 @contextlib.contextmanager
 def reseeding(seed: int) -> Iterator[list[str]]:
-    """Mixes `seed` into the random ops with fixed seeds that this thread traces, and lists their names.
+    """Mixes `seed` into the random ops with fixed seeds that this thread traces,
+    and lists their names.
 
     After `tf.random.set_seed`, such an op starts over with the same numbers in each new iterator.
     """
     names: list[str] = []
 
-    def reseed(kind: str, inputs: Any, attrs: Any, outputs: Sequence[Any], op_name: str, graph: Any = None) -> None:
+    def reseed(
+        kind: str, inputs: Any, attrs: Any, outputs: Sequence[Any], op_name: str, graph: Any = None
+    ) -> None:
         if graph is not None and outputs and "seed2" in attrs[::2] and _is_traced_anew(graph):
             op = outputs[0].op
             if op.get_attr("seed") or op.get_attr("seed2"):
@@ -92,7 +110,9 @@ def reseeding(seed: int) -> Iterator[list[str]]:
 
 
 def _is_traced_anew(graph: tf.Graph) -> bool:
-    """False within a `tf.function`, whose graph would keep the seed of whichever call came first."""
+    """False within a `tf.function`, whose graph would keep the seed of
+    whichever call came first.
+    """
     if not graph.building_function:
         return True
     is_part = graph.is_control_flow_graph or graph.name.startswith("Dataset_")
@@ -100,9 +120,11 @@ def _is_traced_anew(graph: tf.Graph) -> bool:
 
 
 def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The same dataset. If it holds dicts of dense tensors, a Python loop over it takes a third of the time.
+    """The same dataset. If it holds dicts of dense tensors,
+    a Python loop over it takes a third of the time.
 
-    TensorFlow's iterators walk the element's structure for each element, which costs more than making it.
+    TensorFlow's iterators walk the element's structure for each element, which costs more than
+    making it.
     """
     spec = dataset.element_spec
     if type(spec) is dict and all(type(part) is tf.TensorSpec for part in spec.values()):
@@ -127,13 +149,17 @@ class _DictIterator(iterator_ops.OwnedIterator):
         spec = dataset.element_spec
         self._places = [(name, sorted(spec).index(name)) for name in spec]
         self._types = [kind.as_datatype_enum for kind in self._flat_output_types]
-        self._shapes = [None if shape.rank is None else shape.as_list() for shape in self._flat_output_shapes]
+        self._shapes = [
+            None if shape.rank is None else shape.as_list() for shape in self._flat_output_shapes
+        ]
 
     def _next_internal(self) -> Any:
         if not tf.executing_eagerly() or context.is_async():
             return super()._next_internal()
         try:
-            tensors = gen_dataset_ops.iterator_get_next(self._iterator_resource, self._types, self._shapes)
+            tensors = gen_dataset_ops.iterator_get_next(
+                self._iterator_resource, self._types, self._shapes
+            )
         except tf.errors.InvalidArgumentError as wrapped:
             if error := carried_errors.original(wrapped):
                 raise carried_errors.DatasetError(error) from None

@@ -21,12 +21,19 @@ def schema_of(spec: Any) -> pa.Schema:
     for name, feature in checked_features(spec).items():
         if shape_is_open(feature):
             raise UnchunkableError(
-                f"Feature '{name}' has the shape {feature.shape}, and only its first dimension may be unknown."
-                " Set its shape with tf.ensure_shape, or make it a tf.RaggedTensor."
+                f"Feature '{name}' has the shape {feature.shape}, and only its first dimension may"
+                " be unknown. Set its shape with tf.ensure_shape, or make it a tf.RaggedTensor."
             )
         varying = getattr(feature, "ragged_rank", 0) + 1 if feature.shape.rank else 0
         levels = [np.zeros(1, np.int64)] * varying
-        fields.append((name, chunks.nest(pa.array([], _leaf(feature.dtype)), levels, feature.shape[varying:]).type))
+        fields.append(
+            (
+                name,
+                chunks.nest(
+                    pa.array([], _leaf(feature.dtype)), levels, feature.shape[varying:]
+                ).type,
+            )
+        )
     return pa.schema(fields)
 
 
@@ -60,21 +67,30 @@ def is_chunkable(spec: Any) -> bool:
 def checked_features(spec: Any) -> Mapping[str, tf.TensorSpec | tf.RaggedTensorSpec]:
     """The spec, unless it is other than a dict of tensors of types that a chunk can hold."""
     if not isinstance(spec, Mapping) or not spec:
-        raise UnchunkableError(f"An example must be a dict of features, such as {{'targets': text}}, but is {spec}.")
+        raise UnchunkableError(
+            f"An example must be a dict of features, such as {{'targets': text}}, but is {spec}."
+        )
     for name, feature in spec.items():
         if not isinstance(feature, tf.TensorSpec | tf.RaggedTensorSpec):
             raise UnchunkableError(
-                f"Feature '{name}' is {feature}, not a dense or ragged tensor. Convert or drop it in a preprocessor."
+                f"Feature '{name}' is {feature}, not a dense or ragged tensor. Convert or drop it"
+                " in a preprocessor."
             )
         dtype = feature.dtype
-        if not (dtype.is_integer or dtype in (tf.string, tf.bool, tf.float16, tf.float32, tf.float64)):
-            raise UnchunkableError(f"Feature '{name}' has the type {dtype.name}. Cast or drop it in a preprocessor.")
+        others = (tf.string, tf.bool, tf.float16, tf.float32, tf.float64)
+        if not dtype.is_integer and dtype not in others:
+            raise UnchunkableError(
+                f"Feature '{name}' has the type {dtype.name}. Cast or drop it in a preprocessor."
+            )
     return spec
 
 
 def shape_is_open(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> bool:
     """Whether the rank, or a dimension that must be fixed, is known only at run time."""
-    return spec.shape.rank is None or not spec.shape[getattr(spec, "ragged_rank", 0) + 1 :].is_fully_defined()
+    return (
+        spec.shape.rank is None
+        or not spec.shape[getattr(spec, "ragged_rank", 0) + 1 :].is_fully_defined()
+    )
 
 
 def _leaf(dtype: tf.DType) -> pa.DataType:

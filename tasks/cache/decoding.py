@@ -31,7 +31,10 @@ class Messages:
     def of_list(cls, messages: Sequence[bytes]) -> Self:
         """From a string for each example."""
         offsets = chunks.offsets_of(list(map(len, messages)))
-        return cls(np.frombuffer(bytearray().join(messages), np.uint8), np.stack([offsets[:-1], offsets[1:]], axis=1))
+        return cls(
+            np.frombuffer(bytearray().join(messages), np.uint8),
+            np.stack([offsets[:-1], offsets[1:]], axis=1),
+        )
 
     def __getitem__(self, which: np.ndarray) -> "Messages":
         return Messages(self.data, self.spans.take(which, axis=0))
@@ -41,13 +44,22 @@ class Parser:
     """Parses the features that a split's info file describes, all but those in `without`."""
 
     def __init__(
-        self, info: Mapping[str, Any], mismatch: Callable[[str], Exception], without: Sequence[str] = ()
+        self,
+        info: Mapping[str, Any],
+        mismatch: Callable[[str], Exception],
+        without: Sequence[str] = (),
     ) -> None:
         """`mismatch` makes the error for a feature that the records do not hold as described."""
-        stored = {field.name: field for field in features.schema_of(info) if _public(field.name) not in without}
+        stored = {
+            field.name: field
+            for field in features.schema_of(info)
+            if _public(field.name) not in without
+        }
         self.schema = pa.schema([field.with_name(_public(name)) for name, field in stored.items()])
         self._kinds = {name: chunks.shape_of(field.type)[1] for name, field in stored.items()}
-        self._shapes = {name: features.dimensions(info["features"][name]["shape"]) for name in stored}
+        self._shapes = {
+            name: features.dimensions(info["features"][name]["shape"]) for name in stored
+        }
         self._mismatch = mismatch
 
     def __call__(self, messages: Messages) -> Chunk:
@@ -88,12 +100,16 @@ def _values(messages: Messages, key: str, leaf: pa.DataType) -> tuple[pa.Array, 
     from tasks.cache import wire
 
     kind = {chunks.TEXT: BYTES_LIST, pa.float32(): FLOAT_LIST}.get(leaf, INT64_LIST)
-    spans, bounds = wire.feature_spans(messages.data, messages.spans, np.frombuffer(key.encode(), np.uint8), kind)
+    spans, bounds = wire.feature_spans(
+        messages.data, messages.spans, np.frombuffer(key.encode(), np.uint8), kind
+    )
     offsets = chunks.offsets_of(spans[:, 1] - spans[:, 0])
     if kind == INT64_LIST:
         numbers = chunks.allocate(offsets[-1], np.int64 if leaf == pa.int64() else np.int32)
         offsets = wire.decode_varints(messages.data, spans, numbers)
-        return pa.array(numbers[: offsets[-1]].astype(leaf.to_pandas_dtype(), copy=False)), offsets[bounds]
+        return pa.array(numbers[: offsets[-1]].astype(leaf.to_pandas_dtype(), copy=False)), offsets[
+            bounds
+        ]
     data = chunks.allocate(offsets[-1], np.uint8)
     wire.copy_bytes(messages.data, spans, data)
     if kind == BYTES_LIST:
@@ -105,4 +121,6 @@ def _values(messages: Messages, key: str, leaf: pa.DataType) -> tuple[pa.Array, 
 
 def _public(name: str) -> str:
     """seqio reads its oldest caches' `_plaintext` as `_pretokenized`."""
-    return name.removesuffix("_plaintext") + "_pretokenized" if name.endswith("_plaintext") else name
+    return (
+        name.removesuffix("_plaintext") + "_pretokenized" if name.endswith("_plaintext") else name
+    )

@@ -30,7 +30,9 @@ def records(chunk: Chunk) -> pa.Array:
         bounds = np.arange(len(column) + 1)
         for level, offsets in enumerate(levels):
             if level:
-                entries += _entry(features.lengths_key(name, level - 1), pa.array(np.diff(offsets)), bounds)
+                entries += _entry(
+                    features.lengths_key(name, level - 1), pa.array(np.diff(offsets)), bounds
+                )
             bounds = offsets[bounds]
         fixed = [size for size in chunks.shape_of(column.type)[0] if size is not None]
         entries += _entry(name, values, bounds * int(np.prod(fixed)))
@@ -42,7 +44,9 @@ def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
     if values.type == chunks.TEXT:
         strings = _field(1, [values])
         is_one_each = (np.diff(bounds) == 1).all()
-        feature = _field(BYTES_LIST, strings if is_one_each else [chunks.grouped(chunks.joined(strings), bounds)])
+        feature = _field(
+            BYTES_LIST, strings if is_one_each else [chunks.grouped(chunks.joined(strings), bounds)]
+        )
     elif pa.types.is_floating(values.type):
         floats = values.to_numpy().astype("<f4", copy=False)
         feature = _field(FLOAT_LIST, _field(1, [chunks.from_text_bytes(floats, bounds * 4)]))
@@ -50,7 +54,9 @@ def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
         varints = _varints(values.to_numpy(zero_copy_only=False))
         feature = _field(INT64_LIST, _field(1, [chunks.grouped(varints, bounds)]))
     name = key.encode()
-    return _field(1, [_tag(1) + _varints(np.array([len(name)]))[0].as_py() + name, *_field(2, feature)])
+    return _field(
+        1, [_tag(1) + _varints(np.array([len(name)]))[0].as_py() + name, *_field(2, feature)]
+    )
 
 
 def _tag(number: int) -> bytes:
@@ -59,12 +65,20 @@ def _tag(number: int) -> bytes:
 
 
 def _field(number: int, parts: _Parts) -> _Parts:
-    sizes = sum(len(part) if isinstance(part, bytes) else np.diff(chunks.text_bytes(part)[1]) for part in parts)
+    sizes = sum(
+        len(part) if isinstance(part, bytes) else np.diff(chunks.text_bytes(part)[1])
+        for part in parts
+    )
     return [_tag(number), _varints(np.asarray(sizes)), *parts]
 
 
 def _varints(values: np.ndarray) -> pa.Array:
-    if values.dtype == bool or not len(values) or values.min() < 0 or values.max() >= 1 << _TABLE_BITS:
+    if (
+        values.dtype == bool
+        or not len(values)
+        or values.min() < 0
+        or values.max() >= 1 << _TABLE_BITS
+    ):
         return _any_varints(values)
     # Token ids. Each is written as a whole word, whose unused end the next one overwrites.
     words = _small_varints().take(values)

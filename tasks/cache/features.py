@@ -12,7 +12,13 @@ from tasks.core import chunks
 from tasks.errors import TaskcacheError
 
 # The types that seqio's reader can parse.
-DTYPES = {"string": chunks.TEXT, "int32": pa.int32(), "int64": pa.int64(), "float32": pa.float32(), "bool": pa.bool_()}
+DTYPES = {
+    "string": chunks.TEXT,
+    "int32": pa.int32(),
+    "int64": pa.int64(),
+    "float32": pa.float32(),
+    "bool": pa.bool_(),
+}
 # The fields of `tf.train.Feature`.
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3
 
@@ -37,18 +43,26 @@ def schema_of(info: Mapping[str, Any]) -> pa.Schema:
     fields = []
     for name, feature in sorted(info["features"].items()):
         # Before it wrote its version, seqio recorded int32 as int64.
-        dtype = "int32" if feature["dtype"] == "int64" and "seqio_version" not in info else feature["dtype"]
+        dtype = feature["dtype"]
+        if dtype == "int64" and "seqio_version" not in info:
+            dtype = "int32"
         if dtype not in DTYPES:
-            raise TaskcacheError(f"The cached feature '{name}' is {dtype}, which neither seqio nor we can read.")
+            raise TaskcacheError(
+                f"The cached feature '{name}' is {dtype}, which neither seqio nor we can read."
+            )
         levels, inner = dimensions(feature["shape"])
-        column = chunks.nest(pa.array([], DTYPES[dtype]), [np.zeros(1, np.int64)] * len(levels), inner)
+        column = chunks.nest(
+            pa.array([], DTYPES[dtype]), [np.zeros(1, np.int64)] * len(levels), inner
+        )
         fields.append((name, column.type))
     return pa.schema(fields)
 
 
 def dimensions(shape: list[int | None]) -> tuple[list[int | None], list[int]]:
     """A shape's leading dimensions, which a chunk lets vary, and its fixed ones below them."""
-    varying = max((index + 1 for index, size in enumerate(shape) if size is None), default=min(1, len(shape)))
+    varying = max(
+        (index + 1 for index, size in enumerate(shape) if size is None), default=min(1, len(shape))
+    )
     return shape[:varying], [size for size in shape[varying:] if size is not None]
 
 

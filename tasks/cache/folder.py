@@ -38,7 +38,9 @@ class Cache:
         """None for a cache that seqio wrote."""
         path = self.path(layout.MANIFEST)
         # Our COMPLETED names the manifest, so that its loss cannot pass for a cache of seqio's.
-        if not tf.io.gfile.exists(path) and layout.MANIFEST.encode() not in storage.read(self.path(layout.COMPLETED)):
+        if not tf.io.gfile.exists(path) and layout.MANIFEST.encode() not in storage.read(
+            self.path(layout.COMPLETED)
+        ):
             return None
         return layout.Manifest.from_json(storage.read_json(path), path)
 
@@ -59,9 +61,13 @@ class Cache:
         return stats
 
     def unknown_share(self, split: str) -> float | None:
-        """The share of a split's tokens that are the unknown token; None if that was not counted."""
+        """The share of a split's tokens that are the unknown token;
+        None if that was not counted.
+        """
         unknown = self.manifest.splits[split].unknown_tokens if self.manifest else {}
-        return sum(unknown.values()) / max(1, self.manifest.splits[split].ids) if unknown and self.manifest else None
+        if not unknown or self.manifest is None:
+            return None
+        return sum(unknown.values()) / max(1, self.manifest.splits[split].ids)
 
     def info(self, split: str) -> dict[str, Any]:
         """A split's feature types and number of shards."""
@@ -70,14 +76,18 @@ class Cache:
             self._checked(path, storage.read(path), self.manifest.splits[split].info_crc32)
         info = storage.read_json(path)
         if not info:
-            raise TaskcacheError(f"The split '{split}' of the cache in {self.folder} has no examples.")
+            raise TaskcacheError(
+                f"The split '{split}' of the cache in {self.folder} has no examples."
+            )
         return info
 
     def index(self, split: str) -> layout.Index:
         """A split's index. Only a cache with a manifest has one."""
         assert self.manifest
         path = self._split_file(split, layout.index_name(split))
-        return layout.Index.from_bytes(self._checked(path, storage.read(path), self.manifest.splits[split].index_crc32))
+        return layout.Index.from_bytes(
+            self._checked(path, storage.read(path), self.manifest.splits[split].index_crc32)
+        )
 
     def shards(self, split: str) -> dict[str, int]:
         """The path and size in bytes of each shard, once all are known to be there."""
@@ -89,7 +99,9 @@ class Cache:
                 sizes[path] = tf.io.gfile.stat(path).length
             except tf.errors.NotFoundError:
                 raise self.damaged(path, "is missing") from None
-            if self.manifest and sizes[path] != (written := self.manifest.splits[split].shard_bytes[index]):
+            if self.manifest and sizes[path] != (
+                written := self.manifest.splits[split].shard_bytes[index]
+            ):
                 raise self.damaged(path, f"has {sizes[path]:,} bytes, and {written:,} were written")
         return sizes
 
@@ -104,7 +116,10 @@ class Cache:
         """What makes chunks of a split's messages, leaving out the features in `without`."""
 
         def mismatch(feature: str) -> TaskcacheError:
-            return self.damaged(self.path(layout.info_name(split)), f"does not describe the '{feature}' of the shards")
+            return self.damaged(
+                self.path(layout.info_name(split)),
+                f"does not describe the '{feature}' of the shards",
+            )
 
         return Parser(self.info(split), mismatch, without)
 
@@ -112,7 +127,11 @@ class Cache:
         """The serialized examples of some entries of the index."""
         data, at = chunks.allocate(int(blocks["bytes"].sum()), np.uint8), 0
         for shard, offset, size, _, crc32 in blocks.tolist():
-            self._checked(shards[shard], storage.read_into(data[at : at + size], shards[shard], offset).data, crc32)
+            self._checked(
+                shards[shard],
+                storage.read_into(data[at : at + size], shards[shard], offset).data,
+                crc32,
+            )
             at += size
         return Messages.of_records(data, int(blocks["examples"].sum()))
 
@@ -148,7 +167,8 @@ class Cache:
     def damaged(self, path: str, problem: str) -> TaskcacheError:
         """The error for a file that is not as it was written."""
         return TaskcacheError(
-            f"The cache of '{self.task}' is damaged, or was rebuilt while being read: {path} {problem}.",
+            f"The cache of '{self.task}' is damaged, or was rebuilt while being read: {path}"
+            f" {problem}.",
             remedy="If it was not rebuilt, cache the task again with --overwrite.",
         )
 

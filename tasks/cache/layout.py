@@ -53,7 +53,9 @@ def index_name(split: str) -> str:
 def splits_among(names: Collection[str]) -> list[str]:
     """The splits that have an info and a stats file among these names."""
     candidates = (name.removeprefix("info.").removesuffix(".json") for name in names)
-    return sorted(split for split in candidates if info_name(split) in names and stats_name(split) in names)
+    return sorted(
+        split for split in candidates if info_name(split) in names and stats_name(split) in names
+    )
 
 
 def files_of(split: str, names: Iterable[str]) -> list[str]:
@@ -76,7 +78,11 @@ def task_folder(root: str, name: str) -> str:
 def check_names(task: str, splits: list[str]) -> None:
     """Refuses names that would reach outside the cache folder, or meet other files in it."""
     for index, part in enumerate(task.split(":")):
-        if not part.strip(".") or part != part.strip() or (index and (part == COMPLETED or is_split_file(part))):
+        if (
+            not part.strip(".")
+            or part != part.strip()
+            or (index and (part == COMPLETED or is_split_file(part)))
+        ):
             raise TaskcacheError(
                 "It cannot be cached: each part of its name between colons becomes a folder,"
                 f" and '{part}' cannot be one. Rename the task.",
@@ -133,16 +139,21 @@ class Manifest:
         try:
             if value["format"] > FORMAT:
                 raise NewerFormatError(
-                    f"{path} has format {value['format']}, and this release reads up to {FORMAT}. Upgrade taskcache."
+                    f"{path} has format {value['format']}, and this release reads up to {FORMAT}."
+                    " Upgrade taskcache."
                 )
             splits = {split: SplitManifest(**fields) for split, fields in value["splits"].items()}
-            return cls(value["task"], value["seed"], value["features"], value["fingerprint"], splits)
+            return cls(
+                value["task"], value["seed"], value["features"], value["fingerprint"], splits
+            )
         except (KeyError, TypeError, AttributeError) as error:
             raise TaskcacheError(f"The cache file {path} is damaged: {error!r}") from None
 
 
 # A block is a run of whole records in one shard: the unit that is read, checked and shuffled.
-BLOCK = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("bytes", "<u4"), ("examples", "<u4"), ("crc32", "<u4")])
+BLOCK = np.dtype(
+    [("shard", "<u4"), ("offset", "<u8"), ("bytes", "<u4"), ("examples", "<u4"), ("crc32", "<u4")]
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +166,10 @@ class Index:
     def to_bytes(self) -> bytes:
         """The content of the index's file."""
         file = io.BytesIO()
-        arrays = {"blocks": self.blocks, **{f"lengths:{name}": self.lengths[name] for name in sorted(self.lengths)}}
+        arrays = {
+            "blocks": self.blocks,
+            **{f"lengths:{name}": self.lengths[name] for name in sorted(self.lengths)},
+        }
         np.savez(file, allow_pickle=False, **arrays)
         return file.getvalue()
 

@@ -25,7 +25,10 @@ def folders() -> list[str]:
     if _only:
         return list(dict.fromkeys(_only))
     default = default_folder()
-    return [*(path for path in map(os.fspath, seqio.get_global_cache_dirs()) if path != default), default]
+    return [
+        *(path for path in map(os.fspath, seqio.get_global_cache_dirs()) if path != default),
+        default,
+    ]
 
 
 @contextlib.contextmanager
@@ -61,9 +64,12 @@ def complete_caches(name: str, roots: Sequence[str]) -> Iterator[Cache]:
 
 
 def caches_named(prefix: str) -> Iterator[Cache]:
-    """The finished caches of the tasks whose names start with `prefix` and have no colon after it."""
+    """The finished caches of the tasks whose names start with `prefix` and
+    have no colon after it.
+    """
     namespace = prefix[: prefix.rfind(":") + 1]
     for root in folders():
         check_folder(root)
-        for path in sorted(tf.io.gfile.glob(os.path.join(layout.task_folder(root, prefix) + "*", layout.COMPLETED))):
+        pattern = os.path.join(layout.task_folder(root, prefix) + "*", layout.COMPLETED)
+        for path in sorted(tf.io.gfile.glob(pattern)):
             yield Cache(root, namespace + os.path.basename(os.path.dirname(path)))

@@ -26,7 +26,9 @@ class Tally:
 
     sums: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     maxima: dict[str, int] = dataclasses.field(default_factory=dict)
-    unknown_tokens: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    unknown_tokens: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter
+    )
     lengths: dict[str, collections.Counter[int]] = dataclasses.field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
@@ -40,14 +42,22 @@ class Tally:
 
     def to_json(self) -> dict[str, Any]:
         """The tally as JSON."""
-        return {**vars(self), "lengths": {name: sorted(counts.items()) for name, counts in self.lengths.items()}}
+        return {
+            **vars(self),
+            "lengths": {name: sorted(counts.items()) for name, counts in self.lengths.items()},
+        }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Tally":
         """The reverse of `to_json`."""
-        lengths = {name: collections.Counter(dict(pairs)) for name, pairs in value["lengths"].items()}
+        lengths = {
+            name: collections.Counter(dict(pairs)) for name, pairs in value["lengths"].items()
+        }
         return cls(
-            collections.Counter(value["sums"]), value["maxima"], collections.Counter(value["unknown_tokens"]), lengths
+            collections.Counter(value["sums"]),
+            value["maxima"],
+            collections.Counter(value["unknown_tokens"]),
+            lengths,
         )
 
     def stats(self) -> dict[str, int]:
@@ -60,14 +70,17 @@ def count_tokens(chunk: Chunk, output_features: Features) -> Tally:
     tally = Tally(collections.Counter(examples=chunk.num_rows))
     for name, column in chunks.columns_of(chunk).items():
         shape, leaf = chunks.shape_of(column.type)
-        if name not in output_features or leaf not in (pa.int32(), pa.int64()) or shape.count(None) > 1:
+        if (
+            name not in output_features
+            or leaf not in (pa.int32(), pa.int64())
+            or shape.count(None) > 1
+        ):
             continue
         vocabulary = output_features[name].vocabulary
         flat, levels = chunks.unnest(column)
         ids = flat.to_numpy()
-        offsets = (
-            levels[0] * math.prod(size for size in shape if size is not None) if levels else np.arange(len(ids) + 1)
-        )
+        ids_per_item = math.prod(size for size in shape if size is not None)
+        offsets = levels[0] * ids_per_item if levels else np.arange(len(ids) + 1)
         tokens = np.diff(offsets)
         for special in {vocabulary.eos_id, vocabulary.pad_id} - {None}:
             tokens = tokens - chunks.count_per_row(ids == special, offsets)
@@ -78,7 +91,9 @@ def count_tokens(chunk: Chunk, output_features: Features) -> Tally:
             tally.unknown_tokens[name] = int(np.count_nonzero(ids == vocabulary.unk_id))
         if len(shape) == 1:
             lengths, counts = np.unique(np.diff(offsets), return_counts=True)
-            tally.lengths[name] = collections.Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
+            tally.lengths[name] = collections.Counter(
+                dict(zip(lengths.tolist(), counts.tolist(), strict=True))
+            )
     return tally
 
 
@@ -95,13 +110,18 @@ def count_characters(chunk: Chunk, output_features: Features) -> dict[str, int]:
     return counts
 
 
-def count_source_characters(chunk: Chunk, output_features: Features, suffix: str = "") -> dict[str, int]:
-    """`FEATURE_source_chars`, from the text that is about to be tokenized or from a copy with `suffix`."""
+def count_source_characters(
+    chunk: Chunk, output_features: Features, suffix: str = ""
+) -> dict[str, int]:
+    """`FEATURE_source_chars`, from the text that is about to be tokenized or from
+    a copy with `suffix`.
+    """
     columns = chunks.columns_of(chunk)
     return {
         name + SOURCE_CHARS: characters.in_texts(columns[name + suffix])
         for name in output_features
-        if name + suffix in columns and chunks.shape_of(columns[name + suffix].type)[1] == chunks.TEXT
+        if name + suffix in columns
+        and chunks.shape_of(columns[name + suffix].type)[1] == chunks.TEXT
     }
 
 
@@ -118,12 +138,22 @@ def countable_features(output_features: Features, info: Mapping[str, Any]) -> li
 
 def characters_by_feature(output_features: Features, stats: Mapping[str, int]) -> dict[str, int]:
     """Source characters where they were counted: detokenizing loses what the vocabulary lacks."""
-    found = {name: stats.get(name + SOURCE_CHARS, stats.get(name + CHARS)) for name in output_features}
+    found = {
+        name: stats.get(name + SOURCE_CHARS, stats.get(name + CHARS)) for name in output_features
+    }
     return {name: count for name, count in found.items() if count is not None}
 
 
-def sizes(output_features: Features, stats: Mapping[str, int]) -> tuple[int, int | None, int | None]:
-    """A split's examples, tokens and characters, over all output features; None for what was not counted."""
+def sizes(
+    output_features: Features, stats: Mapping[str, int]
+) -> tuple[int, int | None, int | None]:
+    """A split's examples, tokens and characters, over all output features;
+    None for what was not counted.
+    """
     tokens = [stats[name + TOKENS] for name in output_features if name + TOKENS in stats]
     counts = characters_by_feature(output_features, stats)
-    return stats["examples"], sum(tokens) if tokens else None, sum(counts.values()) if counts else None
+    return (
+        stats["examples"],
+        sum(tokens) if tokens else None,
+        sum(counts.values()) if counts else None,
+    )

@@ -28,7 +28,9 @@ def read(path: str, start: int = 0, size: int = -1) -> bytes:
 
 
 def read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
-    """Fills an array with a file's bytes from `start`, and returns as much of it as the file had."""
+    """Fills an array with a file's bytes from `start`,
+    and returns as much of it as the file had.
+    """
     if not os.path.isfile(path):
         data = read(path, start, len(buffer))
         buffer.data[: len(data)] = data
@@ -40,7 +42,10 @@ def read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[Callable[[Any], object]]:
-    """A function that appends a buffer. The file appears whole or not at all, also when two workers write it."""
+    """A function that appends a buffer.
+
+    The file appears whole or not at all, also when two workers write it.
+    """
     aside = f"{path}-{uuid.uuid4().hex}.tmp"
     if "://" in path:
         with tf.io.gfile.GFile(aside, "wb") as file:
@@ -54,7 +59,9 @@ def writing(path: str) -> Iterator[Callable[[Any], object]]:
 
 @contextlib.contextmanager
 def _local(path: str, verb: str) -> Iterator[BinaryIO]:
-    """For shards and runs, gfile is slow: it copies the bytes twice, and keeps the GIL while it writes."""
+    """For shards and runs, gfile is slow: it copies the bytes twice,
+    and keeps the GIL while it writes.
+    """
     try:
         with open(path, "rb" if verb == "read" else "wb") as file:
             yield file

@@ -1,7 +1,10 @@
-"""Walks the bytes of TFRecords and `tf.Example`s. Importing this imports Numba, so only a running reader does.
+"""Walks the bytes of TFRecords and `tf.Example`s.
 
-TensorFlow's parser takes several times as long: it wants a string for each record, and widens each id
-to 64 bits. A *span* here is a start and an end in one array of bytes, so records are shuffled without a copy.
+Importing this imports Numba, so only a running reader does.
+
+TensorFlow's parser takes several times as long: it wants a string for each record, and widens each
+id to 64 bits. A *span* here is a start and an end in one array of bytes, so records are shuffled
+without a copy.
 """
 
 import numpy as np
@@ -33,7 +36,10 @@ def record_spans(data: np.ndarray, count: int) -> np.ndarray:
 
 @compiled
 def _field(data: np.ndarray, at: int, end: int, number: int) -> tuple[int, int]:
-    """The span of the value of the protobuf field at `at`. In `tf.Example` each starts with a tag and a length."""
+    """The span of the value of the protobuf field at `at`.
+
+    In `tf.Example` each starts with a tag and a length.
+    """
     size = 0
     if at < end and data[at] == number << 3 | 2:
         for place in range(at + 1, min(end, at + 6)):
@@ -46,8 +52,11 @@ def _field(data: np.ndarray, at: int, end: int, number: int) -> tuple[int, int]:
 
 
 @compiled
-def feature_spans(data: np.ndarray, messages: np.ndarray, key: np.ndarray, kind: int) -> tuple[np.ndarray, np.ndarray]:
-    """The spans of a feature's strings or runs of numbers, and where each message's start among them.
+def feature_spans(
+    data: np.ndarray, messages: np.ndarray, key: np.ndarray, kind: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The spans of a feature's strings or runs of numbers,
+    and where each message's start among them.
 
     `kind` is the field of `tf.train.Feature` that must hold them.
     """
@@ -97,7 +106,10 @@ def copy_bytes(data: np.ndarray, spans: np.ndarray, out: np.ndarray) -> None:
 
 @compiled
 def decode_varints(data: np.ndarray, spans: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Writes the numbers in the spans, and returns where each span's start. `out` needs room for one per byte."""
+    """Writes the numbers in the spans, and returns where each span's start.
+
+    `out` needs room for one per byte.
+    """
     offsets = np.zeros(len(spans) + 1, np.int64)
     one, count = np.uint64(1), np.uint64(0)
     for item in range(len(spans)):

@@ -1,1 +1,3 @@
-"""Definitions in gin: parsing files, resolving bindings, and applying them to tasks and mixtures."""
+"""Definitions in gin: parsing files, resolving bindings,
+and applying them to tasks and mixtures.
+"""

@@ -1,4 +1,6 @@
-"""Defines the tasks and mixtures that gin's scopes describe, and overrides those that Python defined."""
+"""Defines the tasks and mixtures that gin's scopes describe,
+and overrides those that Python defined.
+"""
 
 import collections
 import dataclasses
@@ -38,11 +40,15 @@ class _Origin:
 
 
 class Definitions:
-    """Works everything out first; `commit` then changes the registries, so a bad file changes nothing."""
+    """Works everything out first; `commit` then changes the registries,
+    so a bad file changes nothing.
+    """
 
     def __init__(self, history: Sequence[Binding]) -> None:
         self._names: dict[tuple[str, str], str] = {}
-        self.resolver = Resolver(history, lambda scope, selector: self._names.get((scope, selector)))
+        self.resolver = Resolver(
+            history, lambda scope, selector: self._names.get((scope, selector))
+        )
         self._made: list[tuple[Any, _Origin]] = []
         self._members = {p.name: p for p in registry.everything() if getattr(p, "family", None)}
         origins = self._origins()
@@ -52,7 +58,8 @@ class Definitions:
                 self._make_members(self._make(origin), origin)
         members = {made.name for made, _ in self._made}
         for name, origin in origins.items():
-            # A scope that binds the source of a family's member overrides it, and defines nothing new.
+            # A scope that binds the source of a family's member overrides it,
+            # and defines nothing new.
             if origin.selector != FAMILY and (name not in members or origin.existing is not None):
                 self._made.append((self._make(origin), origin))
         self._check_unambiguous()
@@ -75,22 +82,33 @@ class Definitions:
             if definition.name not in origins:
                 origins[definition.name] = _origin_of(definition)
         by_scope = {scope: origin for origin in origins.values() for scope in origin.scopes}
-        by_scope |= {names.scope_of(name): _origin_of(member) for name, member in self._members.items()}
+        by_scope |= {
+            names.scope_of(name): _origin_of(member) for name, member in self._members.items()
+        }
         for (scope, selector), bound in list(self.resolver.table.items()):
             if selector not in DEFINING or not scope or "/" in scope:
                 continue
-            name = self.resolver.resolve(bound["name"], Scopes.of(scope)) if "name" in bound else None
+            name = (
+                self.resolver.resolve(bound["name"], Scopes.of(scope)) if "name" in bound else None
+            )
             origin = origins.get(name) if name else by_scope.get(scope)
             if name and scope in by_scope and by_scope[scope].given["name"] != name:
-                raise TaskcacheError(f"'{by_scope[scope].given['name']}' is defined already, and gin cannot rename it.")
+                raise TaskcacheError(
+                    f"'{by_scope[scope].given['name']}' is defined already, and gin cannot"
+                    " rename it."
+                )
             if origin is None and DEFINING[selector] in bound:
                 name = name or scope
-                origin = origins[name] = by_scope[scope] = _Origin(selector, {"name": name}, [names.scope_of(name)])
+                origin = origins[name] = by_scope[scope] = _Origin(
+                    selector, {"name": name}, [names.scope_of(name)]
+                )
             if origin is None:
                 continue
             if origin.selector != selector and DEFINING[selector] in bound:
                 kind = origin.selector.removeprefix("tasks.")
-                raise TaskcacheError(f"'{scope}' is a {kind}, and cannot be a {selector.removeprefix('tasks.')} too.")
+                raise TaskcacheError(
+                    f"'{scope}' is a {kind}, and cannot be a {selector.removeprefix('tasks.')} too."
+                )
             if scope not in origin.scopes:
                 origin.scopes.insert(0, scope)
             self._names[scope, selector] = origin.given["name"]
@@ -100,12 +118,19 @@ class Definitions:
         existing, scopes = origin.existing, Scopes.of(*origin.scopes)
         is_ours = existing is None or isinstance(existing, Definition)
         given = {name: value for name, value in origin.given.items() if name not in (fixed or {})}
-        arguments = {**self.resolver.arguments(origin.selector, scopes, given, is_ours), **(fixed or {})}
+        arguments = {
+            **self.resolver.arguments(origin.selector, scopes, given, is_ours),
+            **(fixed or {}),
+        }
         arguments["name"] = origin.given["name"]
         overrides = self.resolver.scoped(origin.selector, scopes)
         if origin.selector == TASK and "vocabulary" in overrides:
             _override_vocabulary(arguments, self._features_outrank_vocabulary(origin), keep=is_ours)
-        if existing is not None and "_origin" not in vars(existing) and same(arguments, origin.given):
+        if (
+            existing is not None
+            and "_origin" not in vars(existing)
+            and same(arguments, origin.given)
+        ):
             made = existing
         elif is_ours:
             kind = type(existing) if existing is not None else _CLASSES[origin.selector]
@@ -123,7 +148,9 @@ class Definitions:
     def _features_outrank_vocabulary(self, origin: _Origin) -> bool:
         """Whether the innermost scope that binds either one binds `output_features`."""
         bound = (self.resolver.table.get((scope, TASK), {}) for scope in reversed(origin.scopes))
-        return "output_features" in next(each for each in bound if {"vocabulary", "output_features"} & each.keys())
+        return "output_features" in next(
+            each for each in bound if {"vocabulary", "output_features"} & each.keys()
+        )
 
     def _make_members(self, family: TaskPerFile, origin: _Origin) -> None:
         vars(family)["_origin"] = dataclasses.replace(origin, existing=None)
@@ -138,7 +165,9 @@ class Definitions:
             is_replaced = "source" in self.resolver.table.get((scope, TASK), {})
             made = self._make(member, {} if is_replaced else {"source": source})
             made.family = family
-            self._made.append((made, dataclasses.replace(member, existing=self._members.pop(task.name, None))))
+            self._made.append(
+                (made, dataclasses.replace(member, existing=self._members.pop(task.name, None)))
+            )
 
     def _check_unambiguous(self) -> None:
         owners = collections.defaultdict(list)
@@ -146,7 +175,9 @@ class Definitions:
             owners[names.scope_of(made.name)].append(made.name)
         for scope, _ in self.resolver.table:
             if len(owners.get(scope, ())) > 1:
-                raise TaskcacheError(f"The scope '{scope}' would stand for each of {owners[scope]}. Rename one.")
+                raise TaskcacheError(
+                    f"The scope '{scope}' would stand for each of {owners[scope]}. Rename one."
+                )
 
 
 def _origin_of(definition: Any) -> _Origin:
@@ -154,10 +185,14 @@ def _origin_of(definition: Any) -> _Origin:
         return dataclasses.replace(origin, scopes=list(origin.scopes), existing=definition)
     selector = TASK if isinstance(definition, seqio.Task) else MIXTURE
     if isinstance(definition, Definition):
-        selector = next(name for name, kind in reversed(_CLASSES.items()) if isinstance(definition, kind))
+        selector = next(
+            name for name, kind in reversed(_CLASSES.items()) if isinstance(definition, kind)
+        )
         given = dict(definition.arguments)
     else:
-        given = (seqio_private.task_arguments if selector == TASK else seqio_private.mixture_arguments)(definition)
+        given = (
+            seqio_private.task_arguments if selector == TASK else seqio_private.mixture_arguments
+        )(definition)
     return _Origin(selector, given, [names.scope_of(definition.name)], definition)
 
 
@@ -166,22 +201,27 @@ def _override_vocabulary(arguments: dict[str, Any], features_win: bool, keep: bo
     vocabulary = arguments["vocabulary"] if keep else arguments.pop("vocabulary")
     features = arguments.get("output_features")
     if isinstance(features, Mapping) and not features_win:
-        vocabulary = vocabularies.vocabulary(vocabulary) if isinstance(vocabulary, str | os.PathLike) else vocabulary
-        arguments["output_features"] = {
-            name: feature
-            if isinstance(feature.vocabulary, seqio.PassThroughVocabulary)
-            else dataclasses.replace(feature, vocabulary=vocabulary)
+        if isinstance(vocabulary, str | os.PathLike):
+            vocabulary = vocabularies.vocabulary(vocabulary)
+        replaced = {
+            name: dataclasses.replace(feature, vocabulary=vocabulary)
             for name, feature in features.items()
+            if not isinstance(feature.vocabulary, seqio.PassThroughVocabulary)
         }
+        arguments["output_features"] = {**features, **replaced}
 
 
 def _reconstructed(provider: TaskOrMixture, arguments: dict[str, Any]) -> TaskOrMixture:
-    if "default_rate" in arguments and all(isinstance(entry, list | tuple) for entry in arguments["tasks"]):
+    if "default_rate" in arguments and all(
+        isinstance(entry, list | tuple) for entry in arguments["tasks"]
+    ):
         raise TaskcacheError(
-            f"'{provider.name}' is a plain seqio.Mixture, which does not remember who has its default rate."
-            " Bind its Mixture.tasks too."
+            f"'{provider.name}' is a plain seqio.Mixture, which does not remember who has its"
+            " default rate. Bind its Mixture.tasks too."
         )
     try:
         return seqio_private.reconstructed(provider, **arguments)
     except (TypeError, ValueError) as error:
-        raise TaskcacheError(f"Cannot override the plain seqio definition '{provider.name}': {error}") from None
+        raise TaskcacheError(
+            f"Cannot override the plain seqio definition '{provider.name}': {error}"
+        ) from None

@@ -38,7 +38,10 @@ class Scopes:
         return cls(owner, owner)
 
     def inside(self, reference: gin_private.Reference) -> "Scopes":
-        """As in gin, a reference's own scope replaces the current one. The owner can still override it."""
+        """As in gin, a reference's own scope replaces the current one.
+
+        The owner can still override it.
+        """
         if not reference.scopes:
             return self
         own = ["/".join(reference.scopes[: end + 1]) for end in range(len(reference.scopes))]
@@ -51,8 +54,12 @@ class Scopes:
 class Resolver:
     """Reads gin's table as it is when the resolver is made."""
 
-    def __init__(self, history: Iterable[Binding], name_of: Callable[[str, str], str | None]) -> None:
-        """`name_of(scope, selector)` gives the name of the task or mixture that such a reference stands for."""
+    def __init__(
+        self, history: Iterable[Binding], name_of: Callable[[str, str], str | None]
+    ) -> None:
+        """`name_of(scope, selector)` gives the name of the task or mixture that such a
+        reference stands for.
+        """
         self.table = gin_private.bindings()
         self.reached: set[tuple[str, str]] = set()
         self._name_of = name_of
@@ -70,22 +77,34 @@ class Resolver:
     def arguments(
         self, selector: str, scopes: Scopes, given: Mapping[str, Any], defaults: bool = True
     ) -> dict[str, Any]:
-        """The arguments of a call: unscoped bindings, under those that Python gave, under scoped bindings."""
+        """The arguments of a call: unscoped bindings, under those that Python gave,
+        under scoped bindings.
+        """
         self.touch(selector, scopes)
         unscoped = self.table.get(("", selector), {}) if defaults else {}
         bound = {
             **{name: value for name, value in unscoped.items() if name not in given},
             **self.scoped(selector, scopes),
         }
-        kept = {name: self.rebind(value, scopes, defaults) for name, value in given.items() if name not in bound}
+        kept = {
+            name: self.rebind(value, scopes, defaults)
+            for name, value in given.items()
+            if name not in bound
+        }
         return {**kept, **{name: self.resolve(value, scopes) for name, value in bound.items()}}
 
     def scoped(self, selector: str, scopes: Scopes) -> dict[str, Any]:
         """The bindings that beat a Python argument, not yet resolved."""
-        return {name: value for scope in scopes.active for name, value in self.table.get((scope, selector), {}).items()}
+        return {
+            name: value
+            for scope in scopes.active
+            for name, value in self.table.get((scope, selector), {}).items()
+        }
 
     def touch(self, selector: str, scopes: Scopes) -> None:
-        """Marks a configurable's bindings as reached, with all that they refer to or once referred to."""
+        """Marks a configurable's bindings as reached,
+        with all that they refer to or once referred to.
+        """
         if (scopes, selector) not in self._touched:
             self._touched.add((scopes, selector))
             for key in ((scope, selector) for scope in ("", *scopes.active)):
@@ -111,17 +130,23 @@ class Resolver:
         if isinstance(value, gin_private.UnknownReference):
             hint = suggestion(value.selector.rpartition(".")[2], names.known())
             hint = hint or (" Is its module imported?" if "." in value.selector else "")
-            raise TaskcacheError(f"{self._where(value)}nothing configurable is named '{value.selector}'.{hint}")
+            raise TaskcacheError(
+                f"{self._where(value)}nothing configurable is named '{value.selector}'.{hint}"
+            )
         if not isinstance(value, gin_private.Reference):
             return _map_items(value, lambda item: self.resolve(item, scopes))
         configurable, scope = value.configurable, "/".join(value.scopes)
         if configurable.selector == gin_private.CONSTANT:
             if (constant := value.scoped_configurable_fn()) is gin.REQUIRED:
-                raise TaskcacheError(f"{self._where(value)}%gin.REQUIRED has not been replaced by a value.")
+                raise TaskcacheError(
+                    f"{self._where(value)}%gin.REQUIRED has not been replaced by a value."
+                )
             return constant
         if configurable.selector == gin_private.MACRO:
             if value.config_key not in self.table:
-                hint = suggestion(scope, (name for name, selector in self.table if selector == gin_private.MACRO))
+                hint = suggestion(
+                    scope, (name for name, selector in self.table if selector == gin_private.MACRO)
+                )
                 raise TaskcacheError(f"{self._where(value)}the macro %{scope} has no value.{hint}")
             return self.resolve(self.table[value.config_key]["value"], scopes.inside(value))
         if name := self._name_of(scope, configurable.selector):
@@ -135,35 +160,50 @@ class Resolver:
         return self.in_scope(made, scopes)
 
     def rebind(self, value: Any, scopes: Scopes, defaults: bool = True) -> Any:
-        """An object that Python made, with the bindings applied. The very same object if none applies.
+        """An object that Python made, with the bindings applied.
+
+        The very same object if none applies.
 
         Args:
             value: an argument of a task or mixture.
             scopes: where it stands.
-            defaults: whether unscoped bindings apply to functions too, as they do within our own definitions.
+            defaults: whether unscoped bindings apply to functions too, as they do within our own
+                definitions.
         """
         if isinstance(value, seqio.Task | seqio.Mixture | type):
             return value
         if isinstance(value, NamedVocabulary):
             return self._remade(value, vocabularies.vocabulary, value.arguments, scopes, True)
         if isinstance(value, Definition):
-            return self.in_scope(self._remade(value, type(value), value.arguments, scopes, True), scopes)
+            return self.in_scope(
+                self._remade(value, type(value), value.arguments, scopes, True), scopes
+            )
         if isinstance(value, seqio.Feature):
             return self._remade(value, type(value), dict(vars(value)), scopes, False)
         function, keywords = steps.function_and_keywords(value)
         if not inspect.isfunction(function):
-            return self.in_scope(_map_items(value, lambda item: self.rebind(item, scopes, defaults)), scopes)
+            return self.in_scope(
+                _map_items(value, lambda item: self.rebind(item, scopes, defaults)), scopes
+            )
         if configurable := gin_private.by_object(function):
             arguments = self.arguments(configurable.selector, scopes, keywords, defaults)
         elif configurable := gin_private.by_object(function, under_decorators=True):
-            # The decorator may not pass keywords on, so only those given are replaced; the scope does the rest.
+            # The decorator may not pass keywords on, so only those given are replaced;
+            # the scope does the rest.
             bound = self.scoped(configurable.selector, scopes)
-            arguments = {**keywords, **{name: self.resolve(bound[name], scopes) for name in keywords if name in bound}}
+            arguments = {
+                **keywords,
+                **{name: self.resolve(bound[name], scopes) for name in keywords if name in bound},
+            }
         else:
             arguments = keywords
-        return self.in_scope(value if same(arguments, keywords) else _bound(function, arguments), scopes)
+        return self.in_scope(
+            value if same(arguments, keywords) else _bound(function, arguments), scopes
+        )
 
-    def _remade(self, value: Any, maker: Any, given: dict[str, Any], scopes: Scopes, defaults: bool) -> Any:
+    def _remade(
+        self, value: Any, maker: Any, given: dict[str, Any], scopes: Scopes, defaults: bool
+    ) -> Any:
         configurable = gin_private.by_object(maker)
         if configurable:
             arguments = self.arguments(configurable.selector, scopes, given, defaults)
@@ -177,7 +217,9 @@ class Resolver:
         return remade
 
     def in_scope(self, value: Any, scopes: Scopes) -> Any:
-        """The user's step or generator, made to run in the scope where it may call configurables of the user's."""
+        """The user's step or generator, made to run in the scope where it may call
+        configurables of the user's.
+        """
         function, keywords = steps.function_and_keywords(value)
         if not (isinstance(value, Provider) or _can_be_wrapped(function)):
             return value
@@ -200,7 +242,9 @@ class Resolver:
         return _bound(scoped, keywords)
 
     def _users_scope(self, scopes: Scopes) -> list[str]:
-        """One nested scope with the user's bindings of all active ones, since gin is only ever in one."""
+        """One nested scope with the user's bindings of all active ones,
+        since gin is only ever in one.
+        """
         nested: list[str] = []
         for scope in (scope for scope in scopes.active if scope in self._users_bindings):
             nested += scope.split("/")
@@ -226,7 +270,9 @@ def construct(maker: Callable[..., Any], arguments: Mapping[str, Any], context: 
             and any(parameter.default is d for d in (parameter.empty, gin.REQUIRED))
         ):
             if parameter.name == "dataset":
-                raise TaskcacheError(f"{context}{name} is a preprocessor. Write @{name}, without ().")
+                raise TaskcacheError(
+                    f"{context}{name} is a preprocessor. Write @{name}, without ()."
+                )
             raise TaskcacheError(f"{context}{name} needs a binding for {name}.{parameter.name}.")
     try:
         with made_by_gin():
@@ -275,14 +321,17 @@ def _bound(function: Any, keywords: Mapping[str, Any]) -> Any:
 
 
 def _map_items(value: Any, function: Callable[[Any], Any]) -> Any:
-    """A list, tuple or dict with `function` applied to its items; the same object if none changes."""
+    """A list, tuple or dict with `function` applied to its items;
+    the same object if none changes.
+    """
     if isinstance(value, dict):
         pairs = _map_items(items := list(value.items()), function)
         return value if pairs is items else dict(pairs)
     if type(value) not in (list, tuple):
         return value
     mapped = [function(item) for item in value]
-    return value if all(new is old for new, old in zip(mapped, value, strict=True)) else type(value)(mapped)
+    is_unchanged = all(new is old for new, old in zip(mapped, value, strict=True))
+    return value if is_unchanged else type(value)(mapped)
 
 
 def _references(value: Any) -> Iterator[Any]:

@@ -19,7 +19,10 @@ _history: list[Binding] = []
 
 
 def load(
-    gin_files: Strings = (), gin_bindings: Strings = (), modules: Strings = (), gin_search_paths: Strings = ()
+    gin_files: Strings = (),
+    gin_bindings: Strings = (),
+    modules: Strings = (),
+    gin_search_paths: Strings = (),
 ) -> None:
     """Imports modules, parses gin, and applies all of gin's bindings to the tasks and mixtures.
 
@@ -32,7 +35,9 @@ def load(
         modules: names of modules, or paths of `.py` files, to import first.
         gin_search_paths: more folders in which to look for gin files.
     """
-    files, bindings, imports, search_paths = map(_listed, (gin_files, gin_bindings, modules, gin_search_paths))
+    files, bindings, imports, search_paths = map(
+        _listed, (gin_files, gin_bindings, modules, gin_search_paths)
+    )
     table = gin_private.bindings()
     if not table:  # Nothing was loaded, or `gin.clear_config` has dropped it.
         _history.clear()
@@ -65,7 +70,9 @@ def load(
 
 def _listed(values: Strings) -> list[str]:
     return [
-        os.fspath(value) for value in ([values] if isinstance(values, str | os.PathLike) else values or ()) if value
+        os.fspath(value)
+        for value in ([values] if isinstance(values, str | os.PathLike) else values or ())
+        if value
     ]
 
 
@@ -88,7 +95,11 @@ def _import(module: str) -> str:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise TaskcacheError(f"There is no module '{name}' in {os.getcwd()} or on Python's path.") from None
+        raise TaskcacheError(
+            f"There is no module '{name}' in {os.getcwd()} or on Python's path."
+        ) from None
     if name != module and not os.path.samefile(found.__file__ or os.devnull, module):
-        raise TaskcacheError(f"{module} cannot be imported, because '{name}' is {found.__file__}. Rename it.")
+        raise TaskcacheError(
+            f"{module} cannot be imported, because '{name}' is {found.__file__}. Rename it."
+        )
     return name

@@ -39,16 +39,23 @@ def scope_of(name: str) -> str:
 
 
 def register_on_demand(selector: str, modules: Iterable[str]) -> gin_private.Configurable | None:
-    """Makes a function or class of seqio, `tf` or one of `modules` configurable, if `selector` names one.
+    """Makes a function or class of seqio, `tf` or one of `modules` configurable,
+    if `selector` names one.
 
     Registering them all beforehand would make a user's own `tokenize` or `rekey` ambiguous.
     """
     module, _, name = selector.rpartition(".")
-    homes = [home for home in (*modules, *_SEQIO_MODULES) if not module or f".{home}".endswith(f".{module}")]
+    homes = [
+        home
+        for home in (*modules, *_SEQIO_MODULES)
+        if not module or f".{home}".endswith(f".{module}")
+    ]
     homes += [module] if module.partition(".")[0] in ("tf", "seqio") else []
     for home in homes:
         found = getattr(_module(home), name, None)
-        is_defined_there = module or getattr(found, "__module__", "").partition(".")[0] == home.partition(".")[0]
+        is_defined_there = (
+            module or getattr(found, "__module__", "").partition(".")[0] == home.partition(".")[0]
+        )
         if is_defined_there and (inspect.isclass(found) or inspect.isroutine(found)):
             if gin_private.by_object(found) is None:
                 gin.external_configurable(found, name=name, module=home)
@@ -58,7 +65,12 @@ def register_on_demand(selector: str, modules: Iterable[str]) -> gin_private.Con
 
 def known() -> list[str]:
     """The short names of everything configurable, for suggestions."""
-    of_seqio = [name for home in _SEQIO_MODULES[:2] for name, value in vars(_module(home)).items() if callable(value)]
+    of_seqio = [
+        name
+        for home in _SEQIO_MODULES[:2]
+        for name, value in vars(_module(home)).items()
+        if callable(value)
+    ]
     return [*(selector.rpartition(".")[2] for selector in gin_private.selectors()), *of_seqio]
 
 

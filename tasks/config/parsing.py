@@ -50,15 +50,24 @@ class Parser(config_parser.ParserDelegate):
         self._missing_imports: list[tuple[config_parser.ImportStatement, str]] = []
 
     def parse_file(self, name: str) -> None:
-        """Looks in the working folder, the search paths, the including file's folder, and the package."""
+        """Looks in the working folder, the search paths, the including file's folder,
+        and the package.
+        """
         roots = [*self._search_paths, *map(os.path.dirname, self._open_files[-1:]), PACKAGE_ROOT]
         paths = [os.path.join(root, os.path.expanduser(name)) for root in roots]
-        path = next((path for path in paths if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path)), None)
+        path = next(
+            (path for path in paths if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path)),
+            None,
+        )
         path = path or _in_package(name)
         if path is None:
-            raise TaskcacheError(f"Cannot find the gin file '{name}' in {[root or '.' for root in roots]}.")
+            raise TaskcacheError(
+                f"Cannot find the gin file '{name}' in {[root or '.' for root in roots]}."
+            )
         if os.path.abspath(path) in map(os.path.abspath, self._open_files):
-            raise TaskcacheError(f"The gin file {path} includes itself: {' -> '.join([*self._open_files, path])}.")
+            raise TaskcacheError(
+                f"The gin file {path} includes itself: {' -> '.join([*self._open_files, path])}."
+            )
         with tf.io.gfile.GFile(path, "rb") as file:
             content = file.read()
         try:
@@ -76,14 +85,20 @@ class Parser(config_parser.ParserDelegate):
             parser = None
             while True:
                 try:
-                    parser = parser or config_parser.ConfigParser(io.StringIO(text, newline=None), self)
+                    parser = parser or config_parser.ConfigParser(
+                        io.StringIO(text, newline=None), self
+                    )
                     statement = parser.parse_statement()
                 except SyntaxError as error:
                     raise _syntax_error(origin, text, error.lineno, error.msg) from None
                 except tokenize.TokenError as error:
-                    raise _syntax_error(origin, text, error.args[1][0], "A bracket or quote is not closed.") from None
+                    raise _syntax_error(
+                        origin, text, error.args[1][0], "A bracket or quote is not closed."
+                    ) from None
                 except (KeyError, ValueError, TypeError) as error:
-                    raise _syntax_error(origin, text, parser and parser.current_token.start[0], error.args[0]) from None
+                    raise _syntax_error(
+                        origin, text, parser and parser.current_token.start[0], error.args[0]
+                    ) from None
                 if statement is None:
                     break
                 self._run(statement, f"{origin}, line {statement.location.line_num}")
@@ -92,7 +107,10 @@ class Parser(config_parser.ParserDelegate):
     def finish(self) -> None:
         """Raises for an import that failed, unless it was for bindings of another program."""
         for statement, place in self._missing_imports:
-            if statement.bound_name() not in self._unknown_heads and statement.module.split(".")[0] not in _TRAINERS:
+            if (
+                statement.bound_name() not in self._unknown_heads
+                and statement.module.split(".")[0] not in _TRAINERS
+            ):
                 raise TaskcacheError(f"{place}: there is no module '{statement.module}' to import.")
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
@@ -147,7 +165,11 @@ class Parser(config_parser.ParserDelegate):
     def _bind(self, statement: config_parser.BindingStatement, place: str) -> None:
         scope, selector, parameter, value, _ = statement
         if not parameter:
-            scope, selector, parameter = f"{scope}/{selector}".lstrip("/"), gin_private.MACRO, "value"
+            scope, selector, parameter = (
+                f"{scope}/{selector}".lstrip("/"),
+                gin_private.MACRO,
+                "value",
+            )
             configurable = gin_private.by_selector(selector)
         elif (configurable := self._find(selector)) is None:
             _refuse_near_miss(selector, parameter, place)
@@ -155,7 +177,9 @@ class Parser(config_parser.ParserDelegate):
             return
         if not gin_private.accepts(configurable, parameter):
             hint = suggestion(parameter, gin_private.parameters(configurable))
-            raise TaskcacheError(f"{place}: {configurable.name} has no parameter '{parameter}'.{hint}")
+            raise TaskcacheError(
+                f"{place}: {configurable.name} has no parameter '{parameter}'.{hint}"
+            )
         gin_private.bindings().setdefault((scope, configurable.selector), {})[parameter] = value
         self.bindings.append(Binding(scope, configurable.selector, parameter, value, place))
 
@@ -170,7 +194,9 @@ def _refuse_near_miss(selector: str, parameter: str, place: str) -> None:
         for known in map(gin_private.by_selector, gin_private.selectors())
         if parameter in gin_private.parameters(known)
     ]
-    match = nearest(name, (known.name for known in takers), cutoff=0.7) or nearest(name, names.known(), cutoff=0.85)
+    match = nearest(name, (known.name for known in takers), cutoff=0.7) or nearest(
+        name, names.known(), cutoff=0.85
+    )
     if match or module:
         hint = f" Did you mean '{match}'?" if match and match != name else ""
         if match == name and not module:
@@ -180,12 +206,16 @@ def _refuse_near_miss(selector: str, parameter: str, place: str) -> None:
 
 def _in_package(name: str) -> str | None:
     """gin also finds `package/folder/x.gin` inside an installed package."""
-    return next((path for root in sys.path if os.path.isfile(path := os.path.join(root, name))), None)
+    return next(
+        (path for root in sys.path if os.path.isfile(path := os.path.join(root, name))), None
+    )
 
 
 def _syntax_error(origin: str, text: str, line: int | None, message: str) -> TaskcacheError:
     lines = text.splitlines() or [""]
     if "malformed node" in str(message):
-        message = "This is not a value. Put text in quotes, @ before a reference, and % before a macro."
+        message = (
+            "This is not a value. Put text in quotes, @ before a reference, and % before a macro."
+        )
     line = min(line or 1, len(lines))
     return TaskcacheError(f"{origin}, line {line}: {message}\n    {lines[line - 1].strip()}")

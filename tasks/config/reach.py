@@ -21,17 +21,30 @@ def check(resolver: Resolver, history: Sequence[Binding], scopes: Collection[str
     used = {selector for _, selector in resolver.reached}
     places = {(binding.scope, binding.selector): binding.place for binding in reversed(history)}
     others = [(b.scope, b.value) for b in history if not b.is_known]
-    others += [(scope, bound) for (scope, selector), bound in resolver.table.items() if not names.is_ours(selector)]
+    others += [
+        (scope, bound)
+        for (scope, selector), bound in resolver.table.items()
+        if not names.is_ours(selector)
+    ]
     # Another program may use our configurables too, as T5X does a vocabulary.
     for scope, value in others:
         resolver.touch_value(value, Scopes.of(*filter(None, [scope])))
 
     for binding in history:
-        if not binding.is_known and "." not in binding.selector and binding.scope.split("/")[0] in scopes:
+        if (
+            not binding.is_known
+            and "." not in binding.selector
+            and binding.scope.split("/")[0] in scopes
+        ):
             hint = suggestion(binding.selector, names.known())
-            raise TaskcacheError(f"{binding.place}: nothing configurable is named '{binding.selector}'.{hint}")
+            raise TaskcacheError(
+                f"{binding.place}: nothing configurable is named '{binding.selector}'.{hint}"
+            )
     for selector, parameter in DEFINING.items():
-        if parameter in resolver.table.get(("", selector), {}) and ("", selector) not in resolver.reached:
+        if (
+            parameter in resolver.table.get(("", selector), {})
+            and ("", selector) not in resolver.reached
+        ):
             spelled = f"{selector.removeprefix('tasks.')}.{parameter}"
             raise TaskcacheError(f"{spelled} needs a scope, which gives the name: NAME/{spelled}.")
     for (scope, selector), bound in resolver.table.items():
@@ -44,7 +57,8 @@ def check(resolver: Resolver, history: Sequence[Binding], scopes: Collection[str
             spelled = f"{scope}/{short}.{next(iter(bound))}".lstrip("/")
             place = f"{places[scope, selector]}: " if (scope, selector) in places else ""
             raise TaskcacheError(
-                f"{place}the binding {spelled} has no effect: {_why(resolver, scope, selector, scopes)}"
+                f"{place}the binding {spelled} has no effect:"
+                f" {_why(resolver, scope, selector, scopes)}"
             )
 
 
@@ -52,11 +66,24 @@ def _why(resolver: Resolver, scope: str, selector: str, scopes: Collection[str])
     short = gin_private.by_selector(selector).name
     first = scope.split("/")[0]
     if scope and first not in scopes:
-        known = {*scopes, *(each for each, reached in resolver.reached if each and reached == selector)}
+        known = {
+            *scopes,
+            *(each for each, reached in resolver.reached if each and reached == selector),
+        }
         hint = suggestion(first, known)
         defining = selector if selector in DEFINING else "tasks.Task"
-        advice = f" To define one, bind {first}/{defining.removeprefix('tasks.')}.{DEFINING[defining]}."
+        advice = (
+            f" To define one, bind {first}/{defining.removeprefix('tasks.')}.{DEFINING[defining]}."
+        )
         return f"no task or mixture has the scope '{first}'.{hint or advice}"
-    here = [gin_private.by_selector(used).name for each, used in resolver.reached if each == scope and used != selector]
-    hint = suggestion(short, here) or (f" It uses {', '.join(sorted(here))}." if here and scope else "")
-    return f"'{scope}' does not use {short}.{hint}" if scope else f"no task or mixture uses {short}.{hint}"
+    here = [
+        gin_private.by_selector(used).name
+        for each, used in resolver.reached
+        if each == scope and used != selector
+    ]
+    hint = suggestion(short, here) or (
+        f" It uses {', '.join(sorted(here))}." if here and scope else ""
+    )
+    if scope:
+        return f"'{scope}' does not use {short}.{hint}"
+    return f"no task or mixture uses {short}.{hint}"

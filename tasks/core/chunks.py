@@ -44,7 +44,10 @@ def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
 
 
 def allocate(count: int, dtype: type[np.generic]) -> np.ndarray:
-    """Like `np.empty`, from Arrow's pool, which reuses its pages. It is aligned, so TensorFlow needs no copy."""
+    """Like `np.empty`, from Arrow's pool, which reuses its pages.
+
+    It is aligned, so TensorFlow needs no copy.
+    """
     return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
 
 
@@ -80,8 +83,12 @@ def from_rows(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
 
 
 def from_arrays(arrays: Sequence[np.ndarray]) -> pa.Array:
-    """A column of int32 tokens, from contiguous arrays of one type. Joining bytes is quicker than `np.concatenate`."""
-    values = np.frombuffer(b"".join(arrays), arrays[0].dtype if arrays else np.int32)  # type: ignore[arg-type]
+    """A column of int32 tokens, from contiguous arrays of one type.
+
+    Joining bytes is quicker than `np.concatenate`.
+    """
+    dtype = arrays[0].dtype if arrays else np.int32
+    values = np.frombuffer(b"".join(arrays), dtype)  # type: ignore[arg-type]
     return from_rows(values.astype(np.int32, copy=False), offsets_of(list(map(len, arrays))))
 
 
@@ -101,8 +108,13 @@ def from_text_bytes(data: np.ndarray | pa.Buffer | bytes, offsets: np.ndarray) -
 
 
 def joined(parts: Sequence[bytes | pa.Array]) -> pa.Array:
-    """For each example, its strings one after another. A part is a column, or the same bytes for all."""
-    arguments = [pa.scalar(part, TEXT) if isinstance(part, bytes) else part for part in [*parts, b""]]
+    """For each example, its strings one after another.
+
+    A part is a column, or the same bytes for all.
+    """
+    arguments = [
+        pa.scalar(part, TEXT) if isinstance(part, bytes) else part for part in [*parts, b""]
+    ]
     return pc.binary_join_element_wise(*arguments)
 
 
@@ -116,7 +128,9 @@ def grouped(column: pa.Array, bounds: np.ndarray) -> pa.Array:
 
 def appended(column: pa.Array, value: int) -> pa.Array:
     """A column of tokens with one more in each row."""
-    return _as_strings(column, lambda strings, dtype: joined([strings, dtype.type(value).tobytes()]))
+    return _as_strings(
+        column, lambda strings, dtype: joined([strings, dtype.type(value).tobytes()])
+    )
 
 
 def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:
@@ -124,7 +138,9 @@ def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:
     runs = np.stack([counts, np.diff(column.offsets.to_numpy()) - counts], axis=1).ravel()
     is_head = np.tile([True, False], len(counts))
     if not is_tokens(column.type):
-        return pa.LargeListArray.from_arrays(offsets_of(counts), column.flatten().filter(np.repeat(is_head, runs)))
+        return pa.LargeListArray.from_arrays(
+            offsets_of(counts), column.flatten().filter(np.repeat(is_head, runs))
+        )
     halves = pa.LargeListArray.from_arrays(offsets_of(runs), column.flatten())
     return _as_strings(halves, lambda strings, _: strings.filter(is_head))
 
@@ -133,19 +149,25 @@ def take(chunk: Chunk, indexes: np.ndarray) -> Chunk:
     """`chunk.take`, several times faster on tokens."""
     if len(indexes) < 16:
         return chunk.take(indexes)
-    columns = [
-        _as_strings(column, lambda strings, _: strings.take(indexes))
-        if is_tokens(column.type)
-        else column.take(indexes)
-        for column in chunk.columns
-    ]
+
+    def taken(column: pa.Array) -> pa.Array:
+        if is_tokens(column.type):
+            return _as_strings(column, lambda strings, _: strings.take(indexes))
+        return column.take(indexes)
+
+    columns = list(map(taken, chunk.columns))
     return pa.record_batch(columns, schema=chunk.schema)
 
 
 def _as_strings(column: pa.Array, edit: Callable[[pa.Array, np.dtype], pa.Array]) -> pa.Array:
-    """Edits the bytes of a column of tokens. Arrow copies a string whole, and a list value by value."""
+    """Edits the bytes of a column of tokens.
+
+    Arrow copies a string whole, and a list value by value.
+    """
     values, offsets = rows(column)
-    data, offsets = text_bytes(edit(from_text_bytes(values, offsets * values.itemsize), values.dtype))
+    data, offsets = text_bytes(
+        edit(from_text_bytes(values, offsets * values.itemsize), values.dtype)
+    )
     return from_rows(data.view(values.dtype), offsets // values.itemsize)
 
 
@@ -175,8 +197,8 @@ def concat(parts: Sequence[Chunk]) -> Chunk:
         return parts[0] if len(parts) == 1 else pa.concat_batches(parts)
     except pa.ArrowInvalid as error:
         raise TaskcacheError(
-            f"Examples differ in their features, or in a shape beyond its first dimension. Pad such a feature, or make"
-            f" it a tf.RaggedTensor. {error}"
+            "Examples differ in their features, or in a shape beyond its first dimension. Pad such"
+            f" a feature, or make it a tf.RaggedTensor. {error}"
         ) from None
 
 

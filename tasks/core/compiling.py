@@ -1,4 +1,6 @@
-"""Compiles loops with Numba. Importing this takes a quarter of a second, so only code that is running does."""
+"""Compiles loops with Numba. Importing this takes a quarter of a second,
+so only code that is running does.
+"""
 
 from collections.abc import Callable
 from typing import Any

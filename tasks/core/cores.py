@@ -10,8 +10,14 @@ THREAD_BYTES, PROCESS_BYTES = 300 << 20, 1200 << 20
 
 def available() -> int:
     """The cores that the process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, period = [*_control_group("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"), 0, 0][:2]
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    quota, period = [
+        *_control_group("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"),
+        0,
+        0,
+    ][:2]
     return min(cores, -(-quota // period)) if quota > 0 and period else cores
 
 

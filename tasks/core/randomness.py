@@ -31,7 +31,9 @@ def keys(count: int, *labels: Label) -> np.ndarray:
 
 
 def _keys(count: int, seeds: np.ndarray | np.uint64) -> np.ndarray:
-    return scramble(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + seeds)
+    return scramble(
+        np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + seeds
+    )
 
 
 def uniform(count: int, *labels: Label) -> np.ndarray:

@@ -23,7 +23,9 @@ from tasks.sources.tfds import Tfds
 _USUAL = ("inputs", "targets")
 
 
-def infer(task: TaskDescription, vocabulary: seqio.Vocabulary | None, names: Sequence[str] | None) -> dict[str, Any]:
+def infer(
+    task: TaskDescription, vocabulary: seqio.Vocabulary | None, names: Sequence[str] | None
+) -> dict[str, Any]:
     """A feature for each of `names`; by default for the text that reaches the tokenizer.
 
     That is `inputs` and `targets` if there is either, and otherwise the one string. The numbers
@@ -89,7 +91,9 @@ def _default_names(
 def _several_strings(task: TaskDescription, strings: list[str]) -> TaskcacheError:
     return TaskcacheError(
         f"It has the strings {strings}, and none is 'inputs' or 'targets'.",
-        remedy=f"Name the text 'targets', or list what to tokenize: output_features={strings[-1:]}.",
+        remedy=(
+            f"Name the text 'targets', or list what to tokenize: output_features={strings[-1:]}."
+        ),
         task=task.name,
     )
 
@@ -105,9 +109,13 @@ def _source_spec(task: TaskDescription) -> dict[str, tf.TypeSpec]:
         return _cached_spec(task, error)
 
 
-def _spec_at_tokenizer(task: TaskDescription, vocabulary: seqio.Vocabulary | None) -> Mapping[str, Any]:
+def _spec_at_tokenizer(
+    task: TaskDescription, vocabulary: seqio.Vocabulary | None
+) -> Mapping[str, Any]:
     all_steps = [*task.steps_before_cache, *task.steps_after_cache]
-    stop = next((index for index, step in enumerate(all_steps) if steps.is_tokenizer(step)), len(all_steps))
+    stop = next(
+        (index for index, step in enumerate(all_steps) if steps.is_tokenizer(step)), len(all_steps)
+    )
     guess = {"targets": seqio.Feature(vocabulary)} if vocabulary else {}
     # Steps that need lengths come after any that make text.
     leading = [step for step in all_steps[:stop] if not objectives.makes_inputs(step)]
@@ -116,7 +124,9 @@ def _spec_at_tokenizer(task: TaskDescription, vocabulary: seqio.Vocabulary | Non
     try:
         if isinstance(source, FileSource):
             count, schema = head.known_prefix(source.schema)
-            dataset = None if count == len(head) else tf_data.from_chunk(chunks.empty(source.schema))
+            dataset = (
+                None if count == len(head) else tf_data.from_chunk(chunks.empty(source.schema))
+            )
         elif isinstance(source, Tfds) and source.columns:
             dataset = tf_data.from_chunk(chunks.empty(source.columns.schema))
         else:
@@ -130,12 +140,14 @@ def _spec_at_tokenizer(task: TaskDescription, vocabulary: seqio.Vocabulary | Non
 def _checked(task: TaskDescription, spec: Mapping[str, Any], is_last: bool) -> Mapping[str, Any]:
     """`is_last` says that the task has a vocabulary, and that no step follows."""
     if is_last and _is_text(spec.get("targets")):
-        raise TaskcacheError("No step tokenizes 'targets'. Add seqio.preprocessors.tokenize.", task=task.name)
+        raise TaskcacheError(
+            "No step tokenizes 'targets'. Add seqio.preprocessors.tokenize.", task=task.name
+        )
     for name, other in (_USUAL, _USUAL[::-1]):
         if other in spec and name not in spec and name[:-1] in spec:
             raise TaskcacheError(
-                f"It has '{other}' and '{name[:-1]}', which would be left out of its output features."
-                f" Name it '{name}', or give output_features.",
+                f"It has '{other}' and '{name[:-1]}', which would be left out of its output"
+                f" features. Name it '{name}', or give output_features.",
                 task=task.name,
             )
     return spec
@@ -147,5 +159,9 @@ def _cached_spec(task: TaskDescription, error: Exception) -> dict[str, tf.TypeSp
     if cache is None:
         raise TaskcacheError(str(error), task=task.name) from None
     spec = tf_specs.spec_of(cached_features.schema_of(cache.info(cache.splits[0])))
-    texts = {name.removesuffix(PRETOKENIZED): spec.pop(name) for name in list(spec) if name.endswith(PRETOKENIZED)}
+    texts = {
+        name.removesuffix(PRETOKENIZED): spec.pop(name)
+        for name in list(spec)
+        if name.endswith(PRETOKENIZED)
+    }
     return {**spec, **texts}

@@ -36,7 +36,8 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
         default_rate: the rate of members that have none: a number, or a function of the member.
         sample_fn: as in seqio. It takes the place of the schedule, and gets rates in examples.
         source_info: as in seqio.
-        unit: what numbers and plain functions count: "examples" (the default), "tokens" or "characters".
+        unit: what numbers and plain functions count: "examples" (the default), "tokens" or
+            "characters".
         stop_on_empty: whether a finite pass ends with its first task, and not with its last.
     """
 
@@ -57,21 +58,35 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
         self._own_name, self._own_source_info = name, source_info
         self.sample_fn, self.unit, self.stop_on_empty = sample_fn, unit, stop_on_empty
         if unit not in (None, *rates.UNITS):
-            raise TaskcacheError(f"Mixture '{name}': unit must be one of {rates.UNITS}, but is {unit!r}.")
-        if isinstance(tasks, str | Mapping) or not isinstance(tasks, Iterable) or not (tasks := list(tasks)):
+            raise TaskcacheError(
+                f"Mixture '{name}': unit must be one of {rates.UNITS}, but is {unit!r}."
+            )
+        if (
+            isinstance(tasks, str | Mapping)
+            or not isinstance(tasks, Iterable)
+            or not (tasks := list(tasks))
+        ):
             raise TaskcacheError(f"Mixture '{name}' needs a list of members, but has {tasks!r}.")
         self.entries = [self._entry(entry, default_rate) for entry in tasks]
 
     def _entry(self, entry: Any, default_rate: Any) -> tuple[Member, Any]:
-        member, rate = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, default_rate)
+        member, rate = (
+            entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, default_rate)
+        )
         if not isinstance(member, str | seqio.Task | seqio.Mixture):
-            raise TaskcacheError(f"Mixture '{self.name}': {member!r} is not a task, a mixture or a name.")
+            raise TaskcacheError(
+                f"Mixture '{self.name}': {member!r} is not a task, a mixture or a name."
+            )
         label = getattr(member, "name", member)
         if rate is None:
-            raise TaskcacheError(f"Mixture '{self.name}' has no rate for '{label}'. Give it one, or a default_rate.")
+            raise TaskcacheError(
+                f"Mixture '{self.name}' has no rate for '{label}'. Give it one, or a default_rate."
+            )
         if isinstance(function_and_keywords(rate)[0], type):
             kind = function_and_keywords(rate)[0].__name__
-            raise TaskcacheError(f"Mixture '{self.name}' has the class {kind} as a rate. Write {kind}().")
+            raise TaskcacheError(
+                f"Mixture '{self.name}' has the class {kind} as a rate. Write {kind}()."
+            )
         if not callable(rate):
             descriptions.checked_rate(self.name, label, rate)
         return member, rate
@@ -109,7 +124,9 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
         if not names:
             known = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
             hint = suggestion(member, set(known) - {self.name})
-            raise TaskcacheError(f"Mixture '{self.name}' lists '{member}', which matches no task or mixture.{hint}")
+            raise TaskcacheError(
+                f"Mixture '{self.name}' lists '{member}', which matches no task or mixture.{hint}"
+            )
         return [seqio.TaskRegistry.get(name) for name in names]
 
     @property
@@ -149,7 +166,9 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
         """As in seqio: the task's part of `total_rate`, in the rates' own unit."""
         return self.shares().get(task.name, 0.0) * self.total_rate
 
-    def shares(self, split: str = "train", sequence_length: Mapping[str, int] | None = None) -> dict[str, float]:
+    def shares(
+        self, split: str = "train", sequence_length: Mapping[str, int] | None = None
+    ) -> dict[str, float]:
         """The target `{task name: share}`, in the rates' own unit.
 
         Args:
@@ -196,7 +215,9 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
 
 
 class Phases(Mixture):
-    """A mixture whose rates change at given points of training. Each task reads on from phase to phase.
+    """A mixture whose rates change at given points of training.
+
+    Each task reads on from phase to phase.
 
     Args:
         name: the mixture's name.
@@ -207,22 +228,39 @@ class Phases(Mixture):
     """
 
     def __init__(
-        self, name: str, starts: Mapping[float, Member], unit: str = rates.TOKENS, *, stop_on_empty: bool = False
+        self,
+        name: str,
+        starts: Mapping[float, Member],
+        unit: str = rates.TOKENS,
+        *,
+        stop_on_empty: bool = False,
     ) -> None:
         points = list(starts) if isinstance(starts, Mapping) else []
-        if not all(isinstance(p, numbers.Real) and 0 <= float(p) < math.inf for p in points) or 0 not in points:
+        if (
+            not all(isinstance(p, numbers.Real) and 0 <= float(p) < math.inf for p in points)
+            or 0 not in points
+        ):
             raise TaskcacheError(
-                f"Phases '{name}' needs starts={{0: mixture, point: mixture, ...}}, but has {starts!r}."
+                f"Phases '{name}' needs starts={{0: mixture, point: mixture, ...}}, but has"
+                f" {starts!r}."
             )
         self.starts = dict(sorted(starts.items(), key=lambda item: item[0]))
-        super().__init__(name, list(dict.fromkeys(self.starts.values())), 1, unit=unit, stop_on_empty=stop_on_empty)
+        super().__init__(
+            name,
+            list(dict.fromkeys(self.starts.values())),
+            1,
+            unit=unit,
+            stop_on_empty=stop_on_empty,
+        )
 
     def phases(self) -> list[tuple[float, TaskOrMixture]]:
         """Each phase's start and mixture, in order."""
         found = [(point, member, self._find(member)) for point, member in self.starts.items()]
         for _, member, matches in found:
             if len(matches) > 1 or isinstance(matches[0], Phases):
-                raise TaskcacheError(f"Phases '{self.name}': a phase is one task or Mixture, and '{member}' is not.")
+                raise TaskcacheError(
+                    f"Phases '{self.name}': a phase is one task or Mixture, and '{member}' is not."
+                )
         return [(point, matches[0]) for point, _, matches in found]
 
     def shares(

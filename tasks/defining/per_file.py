@@ -11,7 +11,8 @@ from tasks.sources.base import FileSource
 
 
 class TaskPerFile(Definition):
-    """A task named `NAME_LABEL` for each file of a source, where LABEL is what the wildcards matched.
+    """A task named `NAME_LABEL` for each file of a source,
+    where LABEL is what the wildcards matched.
 
     `TaskPerFile("wiki", Text("wiki/*.txt"))` makes `wiki_pt_BR` of `wiki/pt-BR.txt`. Files are
     listed, not read, when it is registered.
@@ -24,7 +25,10 @@ class TaskPerFile(Definition):
 
     def __init__(self, name: str, source: FileSource, **task_arguments: Any) -> None:
         if not isinstance(source, FileSource):
-            raise TaskcacheError(f"TaskPerFile '{name}' needs a source with `files`, such as Text, but has {source!r}.")
+            raise TaskcacheError(
+                f"TaskPerFile '{name}' needs a source with `files`, such as Text, but has"
+                f" {source!r}."
+            )
         Task(name, source, **task_arguments)  # Checks the arguments.
         self.name, self.source, self.task_arguments = name, source, task_arguments
 
@@ -38,7 +42,9 @@ class TaskPerFile(Definition):
                 raise TaskcacheError(f"TaskPerFile '{self.name}': {error}") from None
         made = []
         for label, by_split in paths.items():
-            task = Task(f"{self.name}_{label}", self.source.with_paths(by_split), **self.task_arguments)
+            task = Task(
+                f"{self.name}_{label}", self.source.with_paths(by_split), **self.task_arguments
+            )
             task.family, task.defined_in = self, self.defined_in
             made.append(task)
         return made
@@ -49,6 +55,10 @@ class TaskPerFile(Definition):
         for cache in lookup.caches_named(self.name + "_"):
             recorded = cache.manifest.fingerprint if cache.manifest else {}
             if recorded.get("family") == self.name:
-                globs = {split: found[0] for split, found in recorded["globs"].items() if split in self.source.globs}
+                globs = {
+                    split: found[0]
+                    for split, found in recorded["globs"].items()
+                    if split in self.source.globs
+                }
                 paths[cache.task.removeprefix(self.name + "_")] = globs
         return paths

@@ -1,4 +1,6 @@
-"""Puts definitions in seqio's own registries, where `seqio.get_dataset` and T5X find them by name."""
+"""Puts definitions in seqio's own registries,
+where `seqio.get_dataset` and T5X find them by name.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
@@ -15,7 +17,10 @@ Registrable: TypeAlias = TaskOrMixture | TaskPerFile
 
 
 def register(*definitions: Registrable | Iterable[Registrable]) -> None:
-    """Registers tasks and mixtures, with those that a mixture holds as objects. All are registered, or none."""
+    """Registers tasks and mixtures, with those that a mixture holds as objects.
+
+    All are registered, or none.
+    """
     new: dict[str, TaskOrMixture] = {}
     for provider in _flatten(definitions):
         existing = new.get(provider.name) or registered(provider.name)
@@ -25,7 +30,9 @@ def register(*definitions: Registrable | Iterable[Registrable]) -> None:
             kind = "task" if isinstance(existing, seqio.Task) else "mixture"
             raise TaskcacheError(f"The name '{provider.name}' is taken by another {kind}.")
     for name, provider in new.items():
-        (seqio.TaskRegistry if isinstance(provider, seqio.Task) else seqio.MixtureRegistry).add_provider(name, provider)
+        (
+            seqio.TaskRegistry if isinstance(provider, seqio.Task) else seqio.MixtureRegistry
+        ).add_provider(name, provider)
     # Plain seqio tasks look in seqio's list alone.
     seqio.add_global_cache_dirs([lookup.default_folder()])
 
@@ -40,7 +47,11 @@ def registered(name: str) -> TaskOrMixture | None:
 
 def everything() -> list[TaskOrMixture]:
     """All registered tasks, then all mixtures."""
-    return [registry.get(name) for registry in (seqio.TaskRegistry, seqio.MixtureRegistry) for name in registry.names()]
+    return [
+        registry.get(name)
+        for registry in (seqio.TaskRegistry, seqio.MixtureRegistry)
+        for name in registry.names()
+    ]
 
 
 def get(provider: str | TaskOrMixture) -> TaskOrMixture:
@@ -55,7 +66,9 @@ def get(provider: str | TaskOrMixture) -> TaskOrMixture:
 def _flatten(definitions: Iterable[object]) -> Iterator[TaskOrMixture]:
     for definition in definitions:
         if isinstance(definition, Mixture):
-            yield from _flatten(member for member, _ in definition.entries if not isinstance(member, str))
+            yield from _flatten(
+                member for member, _ in definition.entries if not isinstance(member, str)
+            )
         if isinstance(definition, seqio.Task | seqio.Mixture):
             yield definition
         elif isinstance(definition, TaskPerFile):

@@ -39,7 +39,8 @@ class Task(Definition, seqio.Task):
         output_features: seqio's mapping, or a list of names to tokenize with `vocabulary`. By
             default, `inputs` and `targets`, as far as the examples have them.
         preprocessors: the whole list, as in seqio. By default the task tokenizes, caches and
-            appends EOS; it then splits long examples if `targets` is its only sequence, and else trims.
+            appends EOS; it then splits long examples if `targets` is its only sequence, and else
+            trims.
         vocabulary: a `seqio.Vocabulary`, or a name that `tasks.vocabulary` takes.
     """
 
@@ -60,14 +61,25 @@ class Task(Definition, seqio.Task):
         vocabulary: seqio.Vocabulary | str | os.PathLike[str] | None = None,
     ) -> None:
         _check_arguments(name, source, output_features, preprocessors, vocabulary)
-        self.vocabulary = (
-            vocabularies.vocabulary(vocabulary) if isinstance(vocabulary, str | os.PathLike) else vocabulary
-        )
+        if isinstance(vocabulary, str | os.PathLike):
+            vocabulary = vocabularies.vocabulary(vocabulary)
+        self.vocabulary = vocabulary
         self._given_features = output_features
-        steps = _default_preprocessors(source) if preprocessors is None else copy.copy(preprocessors)
+        steps = (
+            _default_preprocessors(source) if preprocessors is None else copy.copy(preprocessors)
+        )
         try:
             seqio.Task.__init__(
-                self, name, source, {}, steps, postprocess_fn, metric_fns, metric_objs, shuffle_buffer_size, source_info
+                self,
+                name,
+                source,
+                {},
+                steps,
+                postprocess_fn,
+                metric_fns,
+                metric_objs,
+                shuffle_buffer_size,
+                source_info,
             )
         except ValueError as error:
             raise TaskcacheError(str(error)) from None
@@ -81,7 +93,9 @@ class Task(Definition, seqio.Task):
                 features = default_features.infer(describe(self), self.vocabulary, features)
             except Exception as error:
                 if not isinstance(error, TaskcacheError):
-                    error.add_note(f"This happened in task '{self.name}', before any data was read.")
+                    error.add_note(
+                        f"This happened in task '{self.name}', before any data was read."
+                    )
                 raise
         return dict(sorted(features.items()))
 
@@ -94,7 +108,9 @@ class Task(Definition, seqio.Task):
             return None
 
     def assert_cached(self) -> None:
-        """Raises, with the command that mends it, unless the task has a cache that is up to date."""
+        """Raises, with the command that mends it,
+        unless the task has a cache that is up to date.
+        """
         checks.require(describe(self))
 
     def get_cached_stats(self, split: str = "train") -> Mapping[str, int]:
@@ -116,7 +132,16 @@ class Task(Definition, seqio.Task):
         try_in_mem_cache: bool = True,
     ) -> tf.data.Dataset:
         """As `seqio.Task.get_dataset`."""
-        arguments = (sequence_length, split, use_cached, shuffle, shuffle_buffer_size, seed, shard_info, num_epochs)
+        arguments = (
+            sequence_length,
+            split,
+            use_cached,
+            shuffle,
+            shuffle_buffer_size,
+            seed,
+            shard_info,
+            num_epochs,
+        )
         if seqio_private.overrides_reading(self):
             return super().get_dataset(*arguments, trim_output_features, try_in_mem_cache)
         request = Request(
@@ -159,9 +184,12 @@ class _Stats(dict[str, int]):
     def __missing__(self, key: str) -> int:
         if key.endswith(stats.CHARS) and not stats.has_characters(self):
             raise _NoCharactersError(
-                f"'{self._name}' was cached without character counts.", remedy=f"Add them:  {self._command}"
+                f"'{self._name}' was cached without character counts.",
+                remedy=f"Add them:  {self._command}",
             )
-        raise _MissingStatError(f"The stats of '{self._name}' have no '{key}', only {sorted(self)}.")
+        raise _MissingStatError(
+            f"The stats of '{self._name}' have no '{key}', only {sorted(self)}."
+        )
 
 
 class _MissingStatError(TaskcacheError, KeyError):
@@ -185,24 +213,45 @@ def _default_preprocessors(source: seqio.DataSource) -> list[Preprocessor]:
     return [*naming, tokens.tokenize_text, *caching, tokens.append_eos_and_fit]
 
 
-def _check_arguments(name: Any, source: Any, features: Any, preprocessors: Any, vocabulary: Any) -> None:
+def _check_arguments(
+    name: Any, source: Any, features: Any, preprocessors: Any, vocabulary: Any
+) -> None:
     def refuse(problem: str) -> TaskcacheError:
         return TaskcacheError(problem, task=str(name))
 
     if not isinstance(name, str):
         raise refuse("the first argument is the task's name.")
     if isinstance(function_and_keywords(source)[0], type) or not hasattr(source, "list_shards"):
-        raise refuse(f"source must be a data source, such as Text('*.txt') or @Text() in gin, but is {source!r}.")
+        raise refuse(
+            "source must be a data source, such as Text('*.txt') or @Text() in gin, but is"
+            f" {source!r}."
+        )
     if not isinstance(vocabulary, str | os.PathLike | seqio.Vocabulary | None):
-        raise refuse(f"vocabulary must be a name or a seqio.Vocabulary (@vocabulary() in gin), but is {vocabulary!r}.")
+        raise refuse(
+            "vocabulary must be a name or a seqio.Vocabulary (@vocabulary() in gin), but is"
+            f" {vocabulary!r}."
+        )
     if isinstance(features, Mapping):
         for feature, value in features.items():
             if not isinstance(getattr(value, "vocabulary", None), seqio.Vocabulary):
-                raise refuse(f"the output feature '{feature}' must be a seqio.Feature with a seqio.Vocabulary.")
-    elif not (features is None or (isinstance(features, list | tuple) and all(isinstance(f, str) for f in features))):
-        raise refuse(f"output_features must be a dict of seqio.Feature or a list of names, but is {features!r}.")
+                raise refuse(
+                    f"the output feature '{feature}' must be a seqio.Feature with a"
+                    " seqio.Vocabulary."
+                )
+    elif features is not None and not _is_list_of_names(features):
+        raise refuse(
+            "output_features must be a dict of seqio.Feature or a list of names, but is"
+            f" {features!r}."
+        )
     if not isinstance(preprocessors, list | tuple | None):
         raise refuse(f"preprocessors must be a list, but is {preprocessors!r}.")
     for step in preprocessors or ():
         if not callable(step) or isinstance(function_and_keywords(step)[0], type):
-            raise refuse(f"{step!r} is not a preprocessor. A class, such as CacheDatasetPlaceholder, needs ().")
+            raise refuse(
+                f"{step!r} is not a preprocessor. A class, such as CacheDatasetPlaceholder,"
+                " needs ()."
+            )
+
+
+def _is_list_of_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-import numbers
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -15,10 +14,10 @@ import tensorflow as tf
 from absl import logging
 
 from tasks.batching import converters
-from tasks.batching.datasets import Batch, concatenated, from_batches
+from tasks.batching.datasets import Batch, from_batches
 from tasks.batching.groups import Batcher, Group, Position, prefetched
 from tasks.batching.model_features import ModelFeatures
-from tasks.batching.padding import PaddedFeatures
+from tasks.batching.padding import PaddedFeatures, joined_rows
 from tasks.bridge import seqio_private, tf_data
 from tasks.bridge.descriptions import (
     Description,
@@ -29,7 +28,7 @@ from tasks.bridge.descriptions import (
 )
 from tasks.defining import registry
 from tasks.errors import TaskcacheError
-from tasks.loading import saved_state
+from tasks.loading import arguments, saved_state
 from tasks.mixing.plan import Planner
 from tasks.mixing.stream import Mix
 from tasks.reading.pipeline import Request
@@ -42,7 +41,8 @@ _COUNTS = ("examples", "tokens", "trimmed_tokens")
 
 
 class Loader:
-    """An iterator of batches. The arguments are those of `seqio.get_dataset`, with these differences:
+    """An iterator of batches. The arguments are those of `seqio.get_dataset`,
+    with these differences:
 
     Args:
         feature_converter: None gives the task's own features, padded, with their lengths.
@@ -51,8 +51,9 @@ class Loader:
         batch_size: a finite pass ends with a batch that is filled with empty rows.
         max_tokens: in place of `batch_size`, the tokens of a batch with its padding.
         round_shapes: with `max_tokens`, whether batches come in a few shapes only, as XLA needs.
-        shared_seed: on a finite pass with several hosts, seeds the one stream that all of them read, and so
-            must be the same on all. There `seed`, which hosts may choose for themselves, only orders a host's rows.
+        shared_seed: on a finite pass with several hosts, seeds the one stream that all of them
+            read, and so must be the same on all. There `seed`, which hosts may choose for
+            themselves, only orders a host's rows.
     """
 
     _position: Position
@@ -62,7 +63,10 @@ class Loader:
     _group: Group | None
     _groups: Iterator[Group] | None
     _is_closed: bool
-    _own_bos: dict[str, Any] | None  # Where documents may come with the BOS that the converter adds.
+    _converter: seqio.FeatureConverter | None  # One that runs in tf.data.
+    _features: ModelFeatures | None  # The work of one that does not.
+    # Where documents may come with the BOS that the converter adds.
+    _own_bos: dict[str, Any] | None
 
     def __init__(
         self,
@@ -84,21 +88,35 @@ class Loader:
         shared_seed: int = 0,
     ) -> None:
         if shuffle is _REQUIRED or num_epochs is _REQUIRED:
-            raise TypeError("Loader needs shuffle= and num_epochs=: True and None to train, False and 1 to evaluate.")
+            raise TypeError(
+                "Loader needs shuffle= and num_epochs=: True and None to train, False and 1 to"
+                " evaluate."
+            )
         if not isinstance(task_feature_lengths, Mapping | None):
-            raise TaskcacheError(f"Lengths are a dict, as {{'targets': 512}}, but are {task_feature_lengths!r}.")
+            raise TaskcacheError(
+                f"Lengths are a dict, as {{'targets': 512}}, but are {task_feature_lengths!r}."
+            )
         lengths = {name: int(length) for name, length in (task_feature_lengths or {}).items()}
-        _check_batching(feature_converter, lengths, seed, batch_size, max_tokens, round_shapes)
+        arguments.check_batching(
+            feature_converter, lengths, seed, batch_size, max_tokens, round_shapes
+        )
         provider = describe(registry.get(mixture_or_task_name))
         request = Request(
-            lengths, str(dataset_split), use_cached, shuffle, shard_info, num_epochs, trim_output_features
+            lengths,
+            str(dataset_split),
+            use_cached,
+            shuffle,
+            shard_info,
+            num_epochs,
+            trim_output_features,
         )
         host, seed = request.host, int(seed)
-        # On a finite pass all hosts must agree on the number of steps, so each plans the same whole stream.
+        # On a finite pass all hosts must agree on the number of steps,
+        # so each plans the same whole stream.
         is_shared = request.num_epochs is not None and host.count > 1
         self._seed = int(shared_seed) if is_shared else seed
         self._sample_fn = _sample_fn(provider)
-        is_foreign = feature_converter is not None and not ModelFeatures.can_build(feature_converter)
+        is_foreign = not (feature_converter is None or ModelFeatures.can_build(feature_converter))
         self._in_tf_data = bool(is_foreign or self._sample_fn)
         # As in seqio, a converter of the user's sees all of a task's features.
         keep = None if is_foreign and isinstance(provider, TaskDescription) else list(lengths)
@@ -115,31 +133,29 @@ class Loader:
             request,
             isinstance(provider, MixtureDescription) and provider.stop_on_empty,
         )
-        converter, self._own_bos = feature_converter, None
-        if converter is not None:
-            converters.check_keeps_inputs(converter, lengths, self._mix.features, provider.name)
-            converter = converters.with_start_id(converter, self._mix.features)
-            feature = converters.feature_after_bos(converter, lengths)
-            if feature and self._mix.matches_special_tokens:
-                self._own_bos = {"feature": feature, "bos_id": converter.bos_id}
-        self._converter = converter if is_foreign else None
-        self._features = None if is_foreign or not converter else ModelFeatures.of(converter, lengths)
-        if self._converter:
-            if max_tokens:
-                raise TaskcacheError("max_tokens needs seqio's LM, PrefixLM or EncDec converter, or None.")
-            markers.warn_if_zero_is_a_token(self._mix.features)
-        elif unknown := [name for name in lengths if not getattr(self._mix.features.get(name), "rank", 0)]:
+        self._converter, self._features, self._own_bos = None, None, None
+        if feature_converter is not None:
+            self._use_converter(feature_converter, lengths)
+        if is_foreign and max_tokens:
             raise TaskcacheError(
-                f"'{provider.name}' has no sequence '{unknown[0]}'; its features are {list(self._mix.features)}."
+                "max_tokens needs seqio's LM, PrefixLM or EncDec converter, or None."
             )
-        features = self._features or PaddedFeatures(
-            {} if self._converter else lengths, with_lengths=not self._converter
-        )
+        if is_foreign:
+            padded = PaddedFeatures({}, with_lengths=False)
+        else:
+            arguments.check_sequences(provider.name, self._mix.features, lengths)
+            padded = PaddedFeatures(lengths, with_lengths=True)
         own_seed = seed + (host.index << 32)
         self._batcher = Batcher(
-            features, batch_size or 1, max_tokens, round_shapes, shuffle,
-            self._seed if is_shared else own_seed, host if is_shared else Host(), own_seed,
-        )  # fmt: skip
+            features=self._features or padded,
+            slots_per_batch=batch_size or 1,
+            max_tokens=max_tokens,
+            round_shapes=round_shapes,
+            shuffle=shuffle,
+            seed=self._seed if is_shared else own_seed,
+            host=host if is_shared else Host(),
+            own_seed=own_seed,
+        )
         self._is_batched = bool(batch_size or max_tokens)
         self._arguments = {
             "name": provider.name,
@@ -158,7 +174,9 @@ class Loader:
             "round_shapes": bool(round_shapes),
         }
         settings = feature_converter and seqio_private.converter_settings(feature_converter)
-        self._definition = saved_state.hashes_of(self._mix, [type(feature_converter), settings, self._sample_fn])
+        self._definition = saved_state.hashes_of(
+            self._mix, [type(feature_converter), settings, self._sample_fn]
+        )
         self._go_to(Position(), 0, np.zeros((len(self._mix.plan.tasks), len(_COUNTS)), np.int64))
 
     def __iter__(self) -> Self:
@@ -173,7 +191,8 @@ class Loader:
         except StopIteration:
             raise
         except BaseException:
-            # An error or Ctrl-C ends the background work, which must not pass for the end of the data.
+            # An error or Ctrl-C ends the background work,
+            # which must not pass for the end of the data.
             self._group, self._position, self._taken, self._delivered = saved
             self._go_to(self._position, self._taken, self._counts())
             raise
@@ -189,7 +208,12 @@ class Loader:
             "version": saved_state.VERSION,
             "arguments": self._arguments,
             "definition": self._definition,
-            "position": [self._position.stream, self._position.number, self._position.turn, self._taken],
+            "position": [
+                self._position.stream,
+                self._position.number,
+                self._position.turn,
+                self._taken,
+            ],
             "delivered": self._counts().tolist(),
         }
         return copy.deepcopy(state)
@@ -199,20 +223,27 @@ class Loader:
         saved_state.check(state, self._arguments, self._definition)
         if self.resumes_by_replay:
             logging.warning(
-                "The loader of '%s' resumes by replay, which takes longer the further it had got.", self._mix.name
+                "The loader of '%s' resumes by replay, which takes longer the further it had got.",
+                self._mix.name,
             )
         *position, taken = copy.deepcopy(state["position"])
         self._go_to(Position(*position), taken, np.array(state["delivered"], np.int64))
 
     def counts(self) -> dict[str, dict[str, int]]:
-        """By task: the `examples` and `tokens` delivered so far, and the `trimmed_tokens` cut from them."""
+        """By task: the `examples` and `tokens` delivered so far,
+        and the `trimmed_tokens` cut from them.
+        """
         if self._in_tf_data:
-            raise TaskcacheError("With this feature converter or sample_fn, a loader cannot tell an example's task.")
+            raise TaskcacheError(
+                "With this feature converter or sample_fn, a loader cannot tell an example's task."
+            )
         rows = zip(self._mix.plan.tasks, self._counts().tolist(), strict=True)
         return {task.name: dict(zip(_COUNTS, row, strict=True)) for task, row in rows}
 
     def as_dataset(self) -> tf.data.Dataset:
-        """The batches from here on. Each pass over the dataset starts here, and none moves this loader."""
+        """The batches from here on. Each pass over the dataset starts here,
+        and none moves this loader.
+        """
         origin = self._copy()
         probe = origin._copy()
         first = next(probe, None)
@@ -222,7 +253,9 @@ class Loader:
 
         def spec(array: np.ndarray) -> tf.TensorSpec:
             fixed = int(self._is_batched and not self._batcher.max_tokens)
-            shape = [*array.shape[:fixed], *[None] * (array.ndim - fixed)] if varies else array.shape
+            shape = (
+                [*array.shape[:fixed], *[None] * (array.ndim - fixed)] if varies else array.shape
+            )
             return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
         signature = {name: spec(np.asarray(array)) for name, array in first.items()}
@@ -244,6 +277,18 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _use_converter(self, converter: seqio.FeatureConverter, lengths: dict[str, int]) -> None:
+        converters.check_keeps_inputs(converter, lengths, self._mix.features, self._mix.name)
+        converter = converters.with_start_id(converter, self._mix.features)
+        feature = converters.feature_after_bos(converter, lengths)
+        if feature and self._mix.matches_special_tokens:
+            self._own_bos = {"feature": feature, "bos_id": converter.bos_id}
+        if ModelFeatures.can_build(converter):
+            self._features = ModelFeatures.of(converter, lengths)
+        else:
+            self._converter = converter
+            markers.warn_if_zero_is_a_token(self._mix.features)
+
     def _copy(self) -> Self:
         other = copy.copy(self)
         other._go_to(self._position, self._taken, self._counts())
@@ -259,13 +304,17 @@ class Loader:
         if not self._in_tf_data:
             stream: tf_data.Stream = self._mix.stream(self._seed, state)
             if self._own_bos:
-                stream = MappedStream(stream, functools.partial(converters.without_bos, **self._own_bos))
+                stream = MappedStream(
+                    stream, functools.partial(converters.without_bos, **self._own_bos)
+                )
             return prefetched(self._batcher, stream, self._position)
         dataset = self._mix.dataset(self._seed, self._sample_fn)
         if self._own_bos:
             dataset = converters.dataset_without_bos(dataset, **self._own_bos)
         if self._converter:
-            dataset = converters.convert(self._converter, dataset, self._mix.request.sequence_length or {})
+            dataset = converters.convert(
+                self._converter, dataset, self._mix.request.sequence_length or {}
+            )
         return prefetched(self._batcher, DatasetStream(dataset, state), self._position)
 
     def _next_batch(self) -> Batch:
@@ -282,29 +331,18 @@ class Loader:
             count = min(wanted, self._group.slots - self._taken)
             parts.append(self._group.slicer(self._taken, self._taken + count))
             self._taken, wanted = self._taken + count, wanted - count
-        batch = parts[0] if len(parts) == 1 else {name: _stacked([part[name] for part in parts]) for name in parts[0]}
+        batch = joined_rows(parts)
         return batch if self._is_batched else {name: array[0, ...] for name, array in batch.items()}
 
     def _counts(self) -> np.ndarray:
         counts, start = self._delivered
         if self._group is None:
             return counts
-        task, tokens, trimmed = self._group.sizes[self._group.bounds[start] : self._group.bounds[self._taken]].T
+        task, tokens, trimmed = self._group.sizes[
+            self._group.bounds[start] : self._group.bounds[self._taken]
+        ].T
         added = [np.bincount(task, weights, len(counts)) for weights in (None, tokens, trimmed)]
         return counts + np.stack(added, axis=1).astype(np.int64)
-
-
-def _stacked(parts: list[np.ndarray]) -> np.ndarray:
-    """Joins the rows of a batch that spans groups, each of which padded to its own longest."""
-    if len({part.shape[1:] for part in parts}) == 1:
-        return concatenated(parts)
-    shape = np.max([part.shape for part in parts], axis=0)
-    result = np.full([sum(map(len, parts)), *shape[1:]], b"" if parts[0].dtype == object else 0, parts[0].dtype)
-    row = 0
-    for part in parts:
-        result[(slice(row, row + len(part)), *map(slice, part.shape[1:]))] = part
-        row += len(part)
-    return result
 
 
 def _sample_fn(provider: Description) -> seqio.SampleFn | None:
@@ -312,29 +350,7 @@ def _sample_fn(provider: Description) -> seqio.SampleFn | None:
         return None
     if provider.has_own_get_dataset:
         raise TaskcacheError(
-            f"The class of '{provider.name}' has a get_dataset of its own, which a Loader would bypass."
+            f"The class of '{provider.name}' has a get_dataset of its own, which a Loader would"
+            " bypass."
         )
     return provider.sample_fn
-
-
-def _check_batching(
-    converter: Any, lengths: Mapping[str, int], seed: Any, batch_size: Any, max_tokens: Any, round_shapes: bool
-) -> None:
-    if not isinstance(converter, seqio.FeatureConverter | None):
-        raise TaskcacheError(f"feature_converter must be a seqio.FeatureConverter or None, but is {converter!r}.")
-    if not isinstance(seed, numbers.Integral):
-        raise TaskcacheError(f"seed must be a whole number, but is {seed!r}.")
-    for name, value in (("batch_size", batch_size), ("max_tokens", max_tokens)):
-        if value is not None and (not isinstance(value, numbers.Integral) or value < 1):
-            raise TaskcacheError(f"{name} must be a whole number, 1 or more, but is {value!r}.")
-    if max_tokens is None:
-        if round_shapes:
-            raise TaskcacheError("round_shapes is for batches under max_tokens.")
-    elif batch_size is not None:
-        raise TaskcacheError("Give batch_size or max_tokens, not both.")
-    elif converter is not None and converter.pack:
-        raise TaskcacheError(
-            "max_tokens pads examples, so its converter needs pack=False. Packed rows need a batch_size."
-        )
-    elif not 0 < sum(lengths.values()) <= max_tokens:
-        raise TaskcacheError(f"max_tokens={max_tokens} needs lengths whose sum is no larger, but has {dict(lengths)}.")

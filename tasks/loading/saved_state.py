@@ -30,11 +30,13 @@ def hashes_of(mix: Mix, converter: Any) -> dict[str, str]:
         "tasks": [task.name for task in mix.plan.tasks],
         "data": [_data(pipeline) for pipeline in mix.pipelines],
         "steps": [_steps(pipeline) for pipeline in mix.pipelines],
-        "rates": [
-            [f"{value:.9g}" for value in (phase.start, *row)]
-            for phase, row in zip(mix.plan.phases, mix.rates, strict=True)
-        ]
-        + [[str(mix.stop_on_empty)]],
+        "rates": (
+            [
+                [f"{value:.9g}" for value in (phase.start, *row)]
+                for phase, row in zip(mix.plan.phases, mix.rates, strict=True)
+            ]
+            + [[str(mix.stop_on_empty)]]
+        ),
         "feature_converter": Digester().digest(converter),
         "special_tokens": mix.matches_special_tokens,
     }
@@ -42,19 +44,23 @@ def hashes_of(mix: Mix, converter: Any) -> dict[str, str]:
 
 
 def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str]) -> None:
-    """Raises, with the reason, unless a loader of these arguments and definition could have saved the state."""
+    """Raises, with the reason, unless a loader of these arguments and definition could
+    have saved the state.
+    """
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise TaskcacheError(f"This is not what Loader.get_state returns: {state!r:.80}")
     if state["version"] > VERSION:
         raise TaskcacheError(
-            f"The state has version {state['version']}, and this release reads up to {VERSION}. Upgrade taskcache."
+            f"The state has version {state['version']}, and this release reads up to {VERSION}."
+            " Upgrade taskcache."
         )
     if missing := {"arguments", "definition", "position", "delivered"} - state.keys():
         raise TaskcacheError(f"The state is damaged: it has no {sorted(missing)}.")
     for name, value in arguments.items():
         if state["arguments"].get(name) != value:
             raise TaskcacheError(
-                f"The state was saved with {name}={state['arguments'].get(name)!r}, and this loader has {value!r}."
+                f"The state was saved with {name}={state['arguments'].get(name)!r}, and this loader"
+                f" has {value!r}."
             )
     for name, value in definition.items():
         # Release 0.1.0 had no such choice.
@@ -68,9 +74,17 @@ def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str
 def _data(pipeline: Pipeline) -> Any:
     split, cache, task = pipeline.request.split, pipeline.cache, pipeline.task
     if cache:
-        return cache.manifest.splits[split].index_crc32 if cache.manifest else list(cache.shards(split).values())
-    sizes = [file.size for file in task.source.find_files(split)] if isinstance(task.source, FileSource) else None
-    return [fingerprint.of_definition(task)["source"], sizes, task.source.pool_size(split) if sizes else None]
+        if cache.manifest:
+            return cache.manifest.splits[split].index_crc32
+        return list(cache.shards(split).values())
+    sizes = None
+    if isinstance(task.source, FileSource):
+        sizes = [file.size for file in task.source.find_files(split)]
+    return [
+        fingerprint.of_definition(task)["source"],
+        sizes,
+        task.source.pool_size(split) if sizes else None,
+    ]
 
 
 def _steps(pipeline: Pipeline) -> Any:

@@ -66,7 +66,9 @@ def _special_tokens(task: TaskDescription, cache: Cache, split: str) -> Iterator
             yield f"release 0.1.0 added a second EOS to '{name}'"
 
 
-def _holds_special_token(chunk: Chunk, name: str, vocabulary: HuggingFace, appends_eos: bool) -> bool:
+def _holds_special_token(
+    chunk: Chunk, name: str, vocabulary: HuggingFace, appends_eos: bool
+) -> bool:
     values, levels = chunks.unnest(chunk.column(name))
     if values.type == chunks.TEXT:  # It is tokenized after the cache.
         return False

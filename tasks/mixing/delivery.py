@@ -1,7 +1,8 @@
 """Estimates what one epoch of a task delivers at given lengths, without reading it all.
 
 The task's real steps run on a stand-in for the split. For known steps the stand-in is made-up ids
-with the lengths in the index. For foreign steps it is a fixed-seed sample, matched to those lengths.
+with the lengths in the index. For foreign steps it is a fixed-seed sample, matched to those
+lengths.
 """
 
 import dataclasses
@@ -43,7 +44,11 @@ class Delivery:
 
     def mean(self, unit: str) -> float:
         """The size of a delivered example, in one of `rates.UNITS`."""
-        return {rates.EXAMPLES: 1.0, rates.TOKENS: self.tokens, rates.CHARACTERS: self.characters or 0.0}[unit]
+        return {
+            rates.EXAMPLES: 1.0,
+            rates.TOKENS: self.tokens,
+            rates.CHARACTERS: self.characters or 0.0,
+        }[unit]
 
 
 def measure(task: TaskDescription, request: Request) -> Delivery:
@@ -56,7 +61,12 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
         cache = None
     can_shuffle = task.shuffle_buffer_size is not None
     request = Request(
-        request.sequence_length, request.split, cache is not None, can_shuffle, trim=request.trim, keep=()
+        request.sequence_length,
+        request.split,
+        cache is not None,
+        can_shuffle,
+        trim=request.trim,
+        keep=(),
     )
     pipeline = Pipeline(task, request)
     counts = cache.stats(request.split) if cache else {}
@@ -66,10 +76,16 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
     result, examples = None, None
     if pipeline.windows is not None:
         cached = set(pipeline.windows.schema.names) & set(task.output_features)
-        if cached and cached == set(histograms) and not any(map(step_kinds.is_opaque, pipeline.steps.steps)):
+        if (
+            cached
+            and cached == set(histograms)
+            and not any(map(step_kinds.is_opaque, pipeline.steps.steps))
+        ):
             stand_in = _made_up(task, histograms, pipeline.windows.schema)
             # Made-up ids are all text, also where the cache has an EOS.
-            cached_tokens = {name: int(histogram.prod(axis=1).sum()) for name, histogram in histograms.items()}
+            cached_tokens = {
+                name: int(histogram.prod(axis=1).sum()) for name, histogram in histograms.items()
+            }
             total: int | None = counts["examples"]
         else:
             stand_in, complete = _head(iter(pipeline.windows.read(0, 0, 0)))
@@ -85,11 +101,19 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
         examples = result.num_rows if result and complete else None
     if not result:
         raise no_examples(task.name)
-    return _summarize(task, result, examples, stats.characters_by_feature(task.output_features, counts), cached_tokens)
+    return _summarize(
+        task,
+        result,
+        examples,
+        stats.characters_by_feature(task.output_features, counts),
+        cached_tokens,
+    )
 
 
 def _run(steps: step_kinds.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
-    """The steps' examples as an endless stream has them, with no short last window, and their number per input."""
+    """The steps' examples as an endless stream has them, with no short last window,
+    and their number per input.
+    """
     carried: dict[str, Any] = {}
     result = steps.on_chunk(stand_in, 0, carried)
     if not carried:
@@ -104,7 +128,10 @@ def _head(parts: Iterator[Chunk]) -> tuple[Chunk | None, bool]:
     """A sample from the start, and whether it is everything."""
     taken: list[Chunk] = []
     for part in parts:
-        if sum(p.num_rows for p in taken) >= _SAMPLE_EXAMPLES or sum(p.nbytes for p in taken) >= _SAMPLE_BYTES:
+        if (
+            sum(p.num_rows for p in taken) >= _SAMPLE_EXAMPLES
+            or sum(p.nbytes for p in taken) >= _SAMPLE_BYTES
+        ):
             return chunks.concat(taken), False
         taken.append(part)
     return chunks.concat(taken) if taken else None, True
@@ -119,13 +146,17 @@ def typical_lengths(histogram: np.ndarray, count: int) -> np.ndarray:
     return np.diff(np.round(np.cumsum(means)), prepend=0).astype(np.int64)
 
 
-def _made_up(task: TaskDescription, histograms: Mapping[str, np.ndarray], schema: pa.Schema) -> Chunk:
+def _made_up(
+    task: TaskDescription, histograms: Mapping[str, np.ndarray], schema: pa.Schema
+) -> Chunk:
     examples = int(next(iter(histograms.values()))[:, 1].sum())
     mean = sum(histogram.prod(axis=1).sum() for histogram in histograms.values()) / examples
     count = min(examples, _STAND_IN_EXAMPLES, max(64, int(_STAND_IN_TOKENS / max(mean, 1))))
     columns = {}
     for name, histogram in histograms.items():
-        offsets = chunks.offsets_of(typical_lengths(histogram, count)[randomness.permutation(count, name)])
+        offsets = chunks.offsets_of(
+            typical_lengths(histogram, count)[randomness.permutation(count, name)]
+        )
         vocabulary = task.output_features[name].vocabulary
         word = min({3, 4, 5} - {vocabulary.eos_id, vocabulary.pad_id})
         values = np.full(offsets[-1], word, schema.field(name).type.value_type.to_pandas_dtype())
@@ -134,14 +165,18 @@ def _made_up(task: TaskDescription, histograms: Mapping[str, np.ndarray], schema
 
 
 def _matched(sample: Chunk, histograms: Mapping[str, np.ndarray]) -> Chunk:
-    """Half the sample, chosen to have the whole split's lengths, which removes most of the sampling error."""
+    """Half the sample, chosen to have the whole split's lengths,
+    which removes most of the sampling error.
+    """
     name = max(histograms, key=lambda name: histograms[name].prod(axis=1).sum())
     lengths = np.diff(sample.column(name).offsets.to_numpy())
     by_length = np.argsort(lengths, kind="stable")
     wanted = np.sort(typical_lengths(histograms[name], max(1, sample.num_rows // 2)))
     low, high = (np.searchsorted(lengths[by_length], wanted, side) for side in ("left", "right"))
     # Examples of one length take turns.
-    places = low + (np.arange(len(wanted)) - np.searchsorted(wanted, wanted)) % np.maximum(high - low, 1)
+    places = low + (np.arange(len(wanted)) - np.searchsorted(wanted, wanted)) % np.maximum(
+        high - low, 1
+    )
     return sample.take(np.sort(by_length[np.minimum(places, len(lengths) - 1)]))
 
 
@@ -152,7 +187,11 @@ def _summarize(
     characters: Mapping[str, int],
     cached_tokens: Mapping[str, int],
 ) -> Delivery:
-    per_token = {name: count / cached_tokens[name] for name, count in characters.items() if cached_tokens.get(name)}
+    per_token = {
+        name: count / cached_tokens[name]
+        for name, count in characters.items()
+        if cached_tokens.get(name)
+    }
     overall = sum(characters.values()) / max(1, sum(cached_tokens.values()))
     lengths, text = {}, 0.0
     for name, column in chunks.columns_of(result).items():
@@ -166,10 +205,15 @@ def _summarize(
             is_text &= ids < vocabulary.vocab_size - vocabulary.extra_ids
         text += np.count_nonzero(is_text) * per_token.get(name, overall)
     count = result.num_rows
-    trimmed = result.column(tokens.TRIMMED).to_numpy().sum() / count if tokens.TRIMMED in result.schema.names else 0.0
+    trimmed = 0.0
+    if tokens.TRIMMED in result.schema.names:
+        trimmed = result.column(tokens.TRIMMED).to_numpy().sum() / count
     mean_tokens = sum(int(part.sum()) for part in lengths.values()) / count
     mean_characters = text / count if per_token else None
     if characters and not per_token and examples:
-        # Text was cached and is tokenized later: all of it arrives, but for the part that is trimmed.
-        mean_characters = sum(characters.values()) / examples * (1 - trimmed / max(mean_tokens + trimmed, 1))
+        # Text was cached and is tokenized later: all of it arrives,
+        # but for the part that is trimmed.
+        mean_characters = (
+            sum(characters.values()) / examples * (1 - trimmed / max(mean_tokens + trimmed, 1))
+        )
     return Delivery(examples, mean_tokens, mean_characters, float(trimmed), lengths)

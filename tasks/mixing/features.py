@@ -27,7 +27,10 @@ def united(by_task: Iterable[Features]) -> dict[str, seqio.Feature]:
 
 def required_by(tasks: Iterable[TaskDescription]) -> dict[str, Features]:
     """By task, the features that it is sure to make."""
-    return {task.name: {name: f for name, f in task.output_features.items() if f.required} for task in tasks}
+    return {
+        task.name: {name: f for name, f in task.output_features.items() if f.required}
+        for task in tasks
+    }
 
 
 def check(mixture: str, by_task: Mapping[str, Features]) -> None:
@@ -40,7 +43,10 @@ def check(mixture: str, by_task: Mapping[str, Features]) -> None:
                 if name == "inputs" and first.rank == 1 and "targets" in own:
                     continue
                 problem = f"'{owner}' has the feature '{name}' and '{task}' does not"
-            elif feature.vocabulary is not first.vocabulary and feature.vocabulary != first.vocabulary:
+            elif (
+                feature.vocabulary is not first.vocabulary
+                and feature.vocabulary != first.vocabulary
+            ):
                 problem = (
                     f"'{task}' and '{owner}' have different vocabularies for '{name}':"
                     f" {feature.vocabulary} and {first.vocabulary}"
@@ -55,24 +61,37 @@ def check(mixture: str, by_task: Mapping[str, Features]) -> None:
 def filler(feature: seqio.Feature) -> np.ndarray:
     """The `inputs` of a targets-only example: what an empty text would give.
 
-    With no id at all, seqio's packer would number the segments of `inputs` and `targets` differently.
+    With no id at all, seqio's packer would number the segments of `inputs` and `targets`
+    differently.
     """
     eos_id = feature.vocabulary.eos_id
-    return np.array([] if eos_id is None or not feature.add_eos else [eos_id], feature.dtype.as_numpy_dtype)
+    return np.array(
+        [] if eos_id is None or not feature.add_eos else [eos_id], feature.dtype.as_numpy_dtype
+    )
 
 
 def conform(chunk: Chunk, own: Features, features: Features, keep: Collection[str] | None) -> Chunk:
     """A chunk of a task that makes the features `own`, with the mixture's alone, by name."""
-    columns = {name: column for name, column in chunks.columns_of(chunk).items() if keep is None or name in keep}
+    columns = {
+        name: column
+        for name, column in chunks.columns_of(chunk).items()
+        if keep is None or name in keep
+    }
     if "inputs" in features and "inputs" not in own:
         ids = filler(features["inputs"])
-        columns["inputs"] = chunks.from_rows(np.tile(ids, chunk.num_rows), np.arange(chunk.num_rows + 1) * len(ids))
+        columns["inputs"] = chunks.from_rows(
+            np.tile(ids, chunk.num_rows), np.arange(chunk.num_rows + 1) * len(ids)
+        )
         if "targets" + PRETOKENIZED in columns:
-            columns["inputs" + PRETOKENIZED] = pa.repeat(pa.scalar(b"", chunks.TEXT), chunk.num_rows)
+            columns["inputs" + PRETOKENIZED] = pa.repeat(
+                pa.scalar(b"", chunks.TEXT), chunk.num_rows
+            )
     return pa.record_batch(dict(sorted(columns.items())))
 
 
-def conform_example(example: Mapping[str, Any], own: Features, features: Features, keep: Collection[str] | None) -> Any:
+def conform_example(
+    example: Mapping[str, Any], own: Features, features: Features, keep: Collection[str] | None
+) -> Any:
     """`conform` for one example in tf.data."""
     kept = {name: value for name, value in example.items() if keep is None or name in keep}
     if "inputs" in features and "inputs" not in own:

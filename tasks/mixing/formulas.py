@@ -10,7 +10,10 @@ def tempered(size: float, temperature: float, maximum: float | None, scale: floa
 
 
 def unimax(caps: np.ndarray, budget: float) -> np.ndarray:
-    """Spreads a budget as evenly as the caps allow (Chung et al. 2023, arXiv:2304.09151, algorithm 1)."""
+    """Spreads a budget as evenly as the caps allow (Chung et al.
+
+    2023, arXiv:2304.09151, algorithm 1).
+    """
     spent = np.zeros(len(caps))
     for visited, index in enumerate(np.argsort(caps, kind="stable")):
         spent[index] = min(caps[index], budget / (len(caps) - visited))

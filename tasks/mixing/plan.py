@@ -75,33 +75,46 @@ class Planner:
 
     def resolve(self, provider: Description) -> TaskDescription | Level:
         """A task, or the tree of a mixture."""
-        root = provider if isinstance(provider, TaskDescription) else tree.resolve(provider, self.request.split)
+        if isinstance(provider, TaskDescription):
+            root: TaskDescription | Level = provider
+        else:
+            root = tree.resolve(provider, self.request.split)
         for task in _tasks_of(root):
             if self._tasks.setdefault(task.name, task) != task:
-                raise TaskcacheError(f"Mixture '{provider.name}' holds two different tasks named '{task.name}'.")
+                raise TaskcacheError(
+                    f"Mixture '{provider.name}' holds two different tasks named '{task.name}'."
+                )
         return root
 
     def shares(self, member: TaskDescription | Level) -> dict[str, float]:
-        """Each task's target share: the product of its shares at each level, each in that level's unit."""
+        """Each task's target share: the product of its shares at each level,
+        each in that level's unit.
+        """
         if not isinstance(member, Level):
             return {member.name: 1.0}
         return _blend([(self.shares(child), weight) for child, weight in self.weigh(member)])
 
     def example_rates(self, member: TaskDescription | Level) -> dict[str, float]:
-        """Each task's share of the examples that gives every member its share of its level's unit."""
+        """Each task's share of the examples that gives every member its share
+        of its level's unit.
+        """
         if not isinstance(member, Level):
             return {member.name: 1.0}
         weighed = [(self.example_rates(child), weight) for child, weight in self.weigh(member)]
         if len(weighed) > 1:
             asker = f"Mixture '{member.name}'"
-            weighed = [(child, weight / self.mean(child, member.unit, asker)) for child, weight in weighed]
+            weighed = [
+                (child, weight / self.mean(child, member.unit, asker)) for child, weight in weighed
+            ]
         return _blend(weighed)
 
     def delivery(self, name: str, split: str | None = None) -> delivery.Delivery:
         """What a task delivers."""
         key = name, split or self.request.split
         if key not in self._deliveries:
-            self._deliveries[key] = delivery.measure(self._tasks[name], dataclasses.replace(self.request, split=key[1]))
+            self._deliveries[key] = delivery.measure(
+                self._tasks[name], dataclasses.replace(self.request, split=key[1])
+            )
         return self._deliveries[key]
 
     def mean(self, example_rates: dict[str, float], unit: str, asker: str) -> float:
@@ -109,7 +122,9 @@ class Planner:
         if unit == rates.EXAMPLES:
             return 1.0
         if unit == rates.CHARACTERS:
-            self._total([self._tasks[name] for name in example_rates], unit, self.request.split, asker)
+            self._total(
+                [self._tasks[name] for name in example_rates], unit, self.request.split, asker
+            )
         for name in example_rates:
             if not self.delivery(name).mean(unit):
                 raise TaskcacheError(f"{asker} counts {unit}, but '{name}' delivers none.")
@@ -120,16 +135,23 @@ class Planner:
         if id(level) not in self._weights:
             with checks.naming_all_stale(level.tasks()):
                 self._check_sizes_known(level)
-            if any(isinstance(rate, rates.UniMax) for _, rate in level.members) and level.mixture.has_units:
+            if (
+                any(isinstance(rate, rates.UniMax) for _, rate in level.members)
+                and level.mixture.has_units
+            ):
                 values = self._unimax(level)
             else:
                 values = [self._rate(level, member, rate) for member, rate in level.members]
             weights = [
-                (m, checked_rate(level.name, m.name, v)) for (m, _), v in zip(level.members, values, strict=True)
+                (m, checked_rate(level.name, m.name, v))
+                for (m, _), v in zip(level.members, values, strict=True)
             ]
             if not any(weight for _, weight in weights):
                 raise all_rates_zero(level.name, [member.name for member, _ in weights])
-            self._weights[id(level)] = level, [(member, weight) for member, weight in weights if weight]
+            self._weights[id(level)] = (
+                level,
+                [(member, weight) for member, weight in weights if weight],
+            )
         return self._weights[id(level)][1]
 
     def _check_sizes_known(self, level: Level) -> None:
@@ -137,9 +159,17 @@ class Planner:
         unknown: dict[tuple[str, str | None], list[TaskDescription]] = collections.defaultdict(list)
         first: rates.UnknownSizeError | None = None
         for member, rate in level.members:
-            for task in _tasks_of(member) if isinstance(rate, rates.Rate) else ():
+            if not isinstance(rate, rates.Rate):
+                continue
+            for task in _tasks_of(member):
                 try:
-                    self._total([task], rate.unit, self._split(level, rate), f"Mixture '{level.name}'", rate.defined_in)
+                    self._total(
+                        [task],
+                        rate.unit,
+                        self._split(level, rate),
+                        f"Mixture '{level.name}'",
+                        rate.defined_in,
+                    )
                 except rates.UnknownSizeError as error:
                     first = first or error
                     unknown[rate.unit, error.cache.root if error.cache else None].append(task)
@@ -151,8 +181,8 @@ class Planner:
         flags = ["--enable_char_counts"] if unit == rates.CHARACTERS else []
         command = checks.command(tasks, first.cache, *flags, defined_in=level.mixture.defined_in)
         raise NeedsBuildError(
-            f"Mixture '{level.name}' weighs tasks by {unit}, but '{tasks[0].name}' and {len(tasks) - 1} more are"
-            f" {first.problem}.",
+            f"Mixture '{level.name}' weighs tasks by {unit}, but '{tasks[0].name}' and"
+            f" {len(tasks) - 1} more are {first.problem}.",
             remedy=f"{'Add them' if first.cache else 'Cache them'}:  {command}",
         )
 
@@ -160,7 +190,12 @@ class Planner:
         return rate.split or (self.request.split if level.mixture.has_units else "train")
 
     def _total(
-        self, tasks: Sequence[TaskDescription], unit: str, split: str, asker: str, module: str | None = None
+        self,
+        tasks: Sequence[TaskDescription],
+        unit: str,
+        split: str,
+        asker: str,
+        module: str | None = None,
     ) -> float:
         for task in tasks:
             if (task.name, unit, split) not in self._sizes:
@@ -169,7 +204,9 @@ class Planner:
 
     def _rate(self, level: Level, member: TaskDescription | Level, rate: Any) -> Any:
         if isinstance(rate, rates.BySize):
-            return rate.of_size(self._total(_tasks_of(member), rate.unit, self._split(level, rate), ""))
+            return rate.of_size(
+                self._total(_tasks_of(member), rate.unit, self._split(level, rate), "")
+            )
         if not callable(rate):
             return rate
         if function_and_keywords(rate)[0] in _SEQIO_RATES:
@@ -181,15 +218,20 @@ class Planner:
         for member, other in level.members:
             if not isinstance(other, rates.UniMax) or other.budget != rate.budget:
                 raise TaskcacheError(
-                    f"Mixture '{level.name}' divides one budget by UniMax, but '{member.name}' has the rate {other!r}."
-                    " Give all members UniMax with the same budget."
+                    f"Mixture '{level.name}' divides one budget by UniMax, but '{member.name}' has"
+                    f" the rate {other!r}. Give all members UniMax with the same budget."
                 )
-        caps = np.array([other.max_epochs * self._deliverable(member, other.split) for member, other in level.members])
+        caps = np.array(
+            [
+                other.max_epochs * self._deliverable(member, other.split)
+                for member, other in level.members
+            ]
+        )
         if rate.budget > caps.sum() * (1 + 1e-9):
             raise TaskcacheError(
-                f"Mixture '{level.name}' has a UniMax budget of {rate.budget:,.0f} characters, but its members deliver"
-                f" at most {int(caps.sum() + 1e-6):,} with max_epochs={rate.max_epochs}. Lower the budget or"
-                " raise max_epochs."
+                f"Mixture '{level.name}' has a UniMax budget of {rate.budget:,.0f} characters, but"
+                f" its members deliver at most {int(caps.sum() + 1e-6):,} with"
+                f" max_epochs={rate.max_epochs}. Lower the budget or raise max_epochs."
             )
         return formulas.unimax(caps, rate.budget).tolist()
 
@@ -200,7 +242,9 @@ class Planner:
         example_rates = self.example_rates(member)
         deliveries = {name: self.delivery(name, split) for name in example_rates}
         draws = min((deliveries[name].examples or 0) / rate for name, rate in example_rates.items())
-        return draws * sum(rate * deliveries[name].mean(rates.CHARACTERS) for name, rate in example_rates.items())
+        return draws * sum(
+            rate * deliveries[name].mean(rates.CHARACTERS) for name, rate in example_rates.items()
+        )
 
 
 def _tasks_of(member: TaskDescription | Level) -> list[TaskDescription]:
@@ -235,7 +279,8 @@ class _Pooled:
         for name, stats in counts.items():
             if key not in stats:
                 raise TaskcacheError(
-                    f"{self._asker} weighs '{name}' by '{key}', but its stats have only {sorted(stats)}."
+                    f"{self._asker} weighs '{name}' by '{key}', but its stats have only"
+                    f" {sorted(stats)}."
                 )
         return sum(stats[key] for stats in counts.values())
 
@@ -246,4 +291,6 @@ def _seqio_rate(rate: Callable[[Any], float], tasks: list[TaskDescription], aske
     if not keywords.get("fallback_to_num_input_examples", True):
         for task in tasks:
             checks.require(task)
-    return rate(_Pooled(tasks, asker, rates.EXAMPLES if function is _SEQIO_RATES[0] else rates.CHARACTERS))
+    return rate(
+        _Pooled(tasks, asker, rates.EXAMPLES if function is _SEQIO_RATES[0] else rates.CHARACTERS)
+    )

@@ -29,7 +29,9 @@ class UnknownSizeError(NeedsBuildError):
         self.problem, self.cache = problem, cache
 
 
-def size(task: TaskDescription, unit: str, split: str, asker: str, defined_in: str | None = None) -> float:
+def size(
+    task: TaskDescription, unit: str, split: str, asker: str, defined_in: str | None = None
+) -> float:
     """How many of `unit` one epoch of a task holds, before the steps after its cache.
 
     Args:
@@ -54,9 +56,13 @@ def size(task: TaskDescription, unit: str, split: str, asker: str, defined_in: s
     if found is not None:
         return found
     if unit == TOKENS:
-        raise TaskcacheError(f"{needed_by}the cache of '{task.name}' holds no tokens. Tokenize before the cache.")
+        raise TaskcacheError(
+            f"{needed_by}the cache of '{task.name}' holds no tokens. Tokenize before the cache."
+        )
     if not stats.countable_features(task.output_features, cache.info(split)):
-        raise TaskcacheError(f"{needed_by}no cached output feature of '{task.name}' is text or decodes to text.")
+        raise TaskcacheError(
+            f"{needed_by}no cached output feature of '{task.name}' is text or decodes to text."
+        )
     raise UnknownSizeError(
         f"{needed_by}'{task.name}' was cached without character counts.",
         f"Add them:  {checks.command([task], cache, *flags, defined_in=defined_in)}",
@@ -72,7 +78,8 @@ class Rate(Definition):
     split: str | None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        return f"{type(self).__name__}({arguments})"
 
 
 class BySize(Rate):
@@ -82,13 +89,20 @@ class BySize(Rate):
         temperature: 1 weighs by size; higher values move towards equal shares.
         maximum: sizes above this count as this much.
         scale: multiplies the size.
-        split: the split whose size counts. By default the one being read; "train" in a plain `seqio.Mixture`.
+        split: the split whose size counts. By default the one being read; "train" in a plain
+            `seqio.Mixture`.
     """
 
     def __init__(
-        self, temperature: float = 1.0, maximum: float | None = None, scale: float = 1.0, split: str | None = None
+        self,
+        temperature: float = 1.0,
+        maximum: float | None = None,
+        scale: float = 1.0,
+        split: str | None = None,
     ) -> None:
-        _check_positive(self, temperature=temperature, maximum=1 if maximum is None else maximum, scale=scale)
+        _check_positive(
+            self, temperature=temperature, maximum=1 if maximum is None else maximum, scale=scale
+        )
         self.temperature, self.maximum, self.scale, self.split = temperature, maximum, scale, split
 
     def of_size(self, total: float) -> float:
@@ -98,12 +112,17 @@ class BySize(Rate):
     def __call__(self, member: TaskOrMixture) -> float:
         tasks = map(describe, seqio.get_subtasks(member))
         return self.of_size(
-            sum(size(task, self.unit, self.split or "train", repr(self), self.defined_in) for task in tasks)
+            sum(
+                size(task, self.unit, self.split or "train", repr(self), self.defined_in)
+                for task in tasks
+            )
         )
 
 
 class Examples(BySize):
-    """Weighs by cached examples, or by the source's size if the task is not cached and the source knows it."""
+    """Weighs by cached examples, or by the source's size if the task is not cached and
+    the source knows it.
+    """
 
     unit = EXAMPLES
 
@@ -121,7 +140,8 @@ class Characters(BySize):
 
 
 class UniMax(Rate):
-    """Gives members equal parts of a budget, except that none is repeated more than `max_epochs` times.
+    """Gives members equal parts of a budget,
+    except that none is repeated more than `max_epochs` times.
 
     Args:
         budget: how many characters the model will receive in all.
@@ -137,12 +157,14 @@ class UniMax(Rate):
 
     def __call__(self, member: TaskOrMixture) -> float:
         raise TaskcacheError(
-            f"UniMax needs all members at once, and a plain seqio.Mixture asks for '{member.name}' alone."
-            " Use tasks.Mixture."
+            f"UniMax needs all members at once, and a plain seqio.Mixture asks for '{member.name}'"
+            " alone. Use tasks.Mixture."
         )
 
 
 def _check_positive(rate: Rate, **arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, numbers.Real) or not float(value) > 0:
-            raise TaskcacheError(f"{type(rate).__name__}: {name} must be a number above 0, but is {value!r}.")
+            raise TaskcacheError(
+                f"{type(rate).__name__}: {name} must be a number above 0, but is {value!r}."
+            )

@@ -21,7 +21,9 @@ def draws(rates: np.ndarray, number: int, length: float, seed: int) -> np.ndarra
         seed: differs between hosts, which would otherwise draw the same task at the same time.
     """
     head_start = randomness.uniform(len(rates), seed, "head start")
-    before, after = (np.floor(rates * min(edge * ROUND, length) + head_start) for edge in (number, number + 1))
+    before, after = (
+        np.floor(rates * min(edge * ROUND, length) + head_start) for edge in (number, number + 1)
+    )
     counts = (after - before).astype(np.int64)
     tasks = np.repeat(np.arange(len(rates)), counts)
     # A task's k-th draw of n falls at random within the k-th n-th of the round.
@@ -36,7 +38,9 @@ class Schedule:
     The state is `[phase, round, draws taken of it, tasks left out of it, tasks that have ended]`.
     """
 
-    def __init__(self, rates: np.ndarray, starts: list[float], seed: int, state: list | None = None) -> None:
+    def __init__(
+        self, rates: np.ndarray, starts: list[float], seed: int, state: list | None = None
+    ) -> None:
         """`rates` has a row for each phase; `starts` counts this host's draws before each."""
         self._rates, self._seed = rates, seed
         self._lengths = np.diff(np.round(starts), append=np.inf)
@@ -47,7 +51,9 @@ class Schedule:
         self._draws: np.ndarray | None = None
 
     def take(self, limit: int) -> np.ndarray | None:
-        """At least one and at most `limit` draws; None once every task still to be drawn has ended."""
+        """At least one and at most `limit` draws;
+        None once every task still to be drawn has ended.
+        """
         while self._phase < len(self._rates) and len(self.ended) < self._rates.shape[1]:
             if self._draws is None:
                 rates = self._rates[self._phase].copy()
@@ -56,12 +62,19 @@ class Schedule:
                     self._phase, self._round = self._phase + 1, 0
                     continue
                 seed = randomness.seed_of(self._seed, self._phase)
-                self._draws = draws(rates / rates.sum(), self._round, self._lengths[self._phase], seed)
+                self._draws = draws(
+                    rates / rates.sum(), self._round, self._lengths[self._phase], seed
+                )
             part = self._draws[self._taken : self._taken + limit]
             self._taken += len(part)
             if len(part):
                 return part
-            self._round, self._taken, self._left_out, self._draws = self._round + 1, 0, sorted(self.ended), None
+            self._round, self._taken, self._left_out, self._draws = (
+                self._round + 1,
+                0,
+                sorted(self.ended),
+                None,
+            )
         return None
 
     def state(self) -> list:

@@ -23,7 +23,8 @@ from tasks.reading.streams import no_examples
 from tasks.staleness import checks
 from tasks.vocabularies import markers
 
-# With `Request.count_trimmed`, chunks have this column: each example's task, as an index into the plan's.
+# With `Request.count_trimmed`, chunks have this column: each example's task,
+# as an index into the plan's.
 TASK = "\0task"
 
 
@@ -41,7 +42,9 @@ class Mix:
         made = {pipeline.task.name: pipeline.features for pipeline in self.pipelines}
         features.check(name, made)
         self.features = features.united(made.values())
-        self.rates = np.array([[phase.rates.get(task.name, 0.0) for task in plan.tasks] for phase in plan.phases])
+        self.rates = np.array(
+            [[phase.rates.get(task.name, 0.0) for task in plan.tasks] for phase in plan.phases]
+        )
 
     @property
     def matches_special_tokens(self) -> bool:
@@ -57,15 +60,24 @@ class Mix:
         """This host's draws."""
         host = self.request.host
         starts = [phase.start / host.count for phase in self.plan.phases]
-        return Schedule(self.rates, starts, randomness.seed_of(seed if self.request.shuffle else 0, host.index), state)
+        return Schedule(
+            self.rates,
+            starts,
+            randomness.seed_of(seed if self.request.shuffle else 0, host.index),
+            state,
+        )
 
     def conform(self, index: int, chunk: Chunk) -> Chunk:
         """A chunk of one task, with the columns that the mixture delivers."""
         result = features.conform(chunk, self.pipelines[index].features, self.features, self._keep)
         if not self.request.count_trimmed:
             return result
-        trimmed = chunks.columns_of(chunk).get(tokens.TRIMMED, pa.array(np.zeros(chunk.num_rows, np.int64)))
-        return chunks.with_columns(result, {tokens.TRIMMED: trimmed, TASK: pa.array(np.full(chunk.num_rows, index))})
+        trimmed = chunks.columns_of(chunk).get(
+            tokens.TRIMMED, pa.array(np.zeros(chunk.num_rows, np.int64))
+        )
+        return chunks.with_columns(
+            result, {tokens.TRIMMED: trimmed, TASK: pa.array(np.full(chunk.num_rows, index))}
+        )
 
     def dataset(self, seed: int | None, sample_fn: seqio.SampleFn | None = None) -> tf.data.Dataset:
         """The mixed examples, one at a time."""
@@ -74,8 +86,13 @@ class Mix:
         if sample_fn is None and None not in schemas:
             for pipeline, schema in zip(self.pipelines, schemas, strict=True):
                 pipeline.validate(tf_specs.spec_of(schema))
-            specs = [tf_specs.spec_of(self.conform(i, chunks.empty(schema)).schema) for i, schema in enumerate(schemas)]
-            return tf_data.from_stream(self.stream, tf_specs.schema_of(self._common_spec(specs)), seed, reseeds)
+            specs = [
+                tf_specs.spec_of(self.conform(i, chunks.empty(schema)).schema)
+                for i, schema in enumerate(schemas)
+            ]
+            return tf_data.from_stream(
+                self.stream, tf_specs.schema_of(self._common_spec(specs)), seed, reseeds
+            )
 
         datasets = [self._task_dataset(pipeline, seed) for pipeline in self.pipelines]
         spec = self._common_spec([dataset.element_spec for dataset in datasets])
@@ -83,15 +100,20 @@ class Mix:
             seed = 42 if seed is None and not self.request.shuffle else seed  # As in seqio.
             return sample_fn(datasets, self.rates[0].tolist(), seed).prefetch(tf.data.AUTOTUNE)
         if self.request.num_epochs is not None and not self.stop_on_empty:
-            # tf.data would go on drawing the tasks that have ended, which takes long if the rest have tiny rates.
+            # tf.data would go on drawing the tasks that have ended,
+            # which takes long if the rest have tiny rates.
             try:
                 return tf_data.from_stream(self.stream, tf_specs.schema_of(spec), seed, reseeds)
             except tf_specs.UnchunkableError:
                 pass
         schema = pa.schema({TASK: pa.int64()})
-        draws = tf_data.from_stream(lambda seed, state: _Draws(self.schedule(seed, state)), schema, seed, reseeds)
+        draws = tf_data.from_stream(
+            lambda seed, state: _Draws(self.schedule(seed, state)), schema, seed, reseeds
+        )
         choices = map_inline(draws, lambda draw: draw[TASK])
-        mixed = tf.data.Dataset.choose_from_datasets(datasets, choices, stop_on_empty_dataset=self.stop_on_empty)
+        mixed = tf.data.Dataset.choose_from_datasets(
+            datasets, choices, stop_on_empty_dataset=self.stop_on_empty
+        )
         return mixed.prefetch(tf.data.AUTOTUNE)
 
     def _task_dataset(self, pipeline: Pipeline, seed: int | None) -> tf.data.Dataset:
@@ -99,7 +121,8 @@ class Mix:
             features.conform_example, own=pipeline.features, features=self.features, keep=self._keep
         )
         return pipeline.dataset(seed).map(
-            tf_data.without_autograph(lambda example: conform(example)), num_parallel_calls=tf_data.CALLS_IN_FLIGHT
+            tf_data.without_autograph(lambda example: conform(example)),
+            num_parallel_calls=tf_data.CALLS_IN_FLIGHT,
         )
 
     def _common_spec(self, specs: list[dict[str, tf.TypeSpec]]) -> dict[str, tf.TypeSpec]:
@@ -108,11 +131,18 @@ class Mix:
             if spec == common:
                 continue
             merged = {
-                name: part.most_specific_common_supertype([spec[name]]) for name, part in common.items() if name in spec
+                name: part.most_specific_common_supertype([spec[name]])
+                for name, part in common.items()
+                if name in spec
             }
-            if merged.keys() != spec.keys() or merged.keys() != common.keys() or None in merged.values():
+            if (
+                merged.keys() != spec.keys()
+                or merged.keys() != common.keys()
+                or None in merged.values()
+            ):
                 raise TaskcacheError(
-                    f"In mixture '{self.name}', '{task.name}' gives {spec}, and '{self.plan.tasks[0].name}' {specs[0]}."
+                    f"In mixture '{self.name}', '{task.name}' gives {spec}, and"
+                    f" '{self.plan.tasks[0].name}' {specs[0]}."
                 )
             common = merged
         return dict(sorted(common.items()))
@@ -137,7 +167,9 @@ class MixedStream:
             by_task = np.argsort(draws, kind="stable")
             tasks, starts, counts = np.unique(draws[by_task], return_index=True, return_counts=True)
             end = len(draws)
-            for index, start, count in zip(tasks.tolist(), starts.tolist(), counts.tolist(), strict=True):
+            for index, start, count in zip(
+                tasks.tolist(), starts.tolist(), counts.tolist(), strict=True
+            ):
                 taken = self._take_from(index, count, parts)
                 places.append(by_task[start : start + taken])
                 if taken < count and self._mix.stop_on_empty:

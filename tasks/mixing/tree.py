@@ -33,7 +33,9 @@ def resolve(mixture: MixtureDescription, split: str | None) -> Level:
     level = _level(mixture, split)
     if not level.members:
         splits = sorted(mixture.original.splits)
-        raise TaskcacheError(f"No task of mixture '{mixture.name}' has a split '{split}', only {splits}.")
+        raise TaskcacheError(
+            f"No task of mixture '{mixture.name}' has a split '{split}', only {splits}."
+        )
     return level
 
 
@@ -45,7 +47,8 @@ def _level(mixture: MixtureDescription, split: str | None) -> Level:
                 members.append((member, rate))
         elif member.phases:
             raise TaskcacheError(
-                f"Mixture '{mixture.name}' has the Phases '{member.name}' as a member. Phases go on top."
+                f"Mixture '{mixture.name}' has the Phases '{member.name}' as a member. Phases go on"
+                " top."
             )
         elif (level := _level(member, split)).members:
             members.append((level, rate))

@@ -1,4 +1,6 @@
-"""Training objectives, on chunks: span corruption, prefix LM, and documents joined into full windows."""
+"""Training objectives, on chunks: span corruption, prefix LM,
+and documents joined into full windows.
+"""
 
 import base64
 import zlib
@@ -30,12 +32,16 @@ def joins_documents(step: steps.Preprocessor) -> bool:
 
 @chunk_step
 @stable_name("concatenate")
-def concatenate(chunk: Chunk, sequence_length: Lengths, feature: str = "targets", *, call: ChunkCall) -> Chunk:
+def concatenate(
+    chunk: Chunk, sequence_length: Lengths, feature: str = "targets", *, call: ChunkCall
+) -> Chunk:
     """Joins documents end to end and cuts them into windows of exactly `sequence_length[feature]`.
 
     Put it after `append_eos`. Other features are dropped. Only a stream's last window is short.
     """
-    return pa.record_batch({feature: _windows(chunk, feature, _length(sequence_length, feature, "concatenate"), call)})
+    return pa.record_batch(
+        {feature: _windows(chunk, feature, _length(sequence_length, feature, "concatenate"), call)}
+    )
 
 
 @chunk_step
@@ -46,18 +52,24 @@ def prefix_lm(chunk: Chunk, sequence_length: Lengths, *, call: ChunkCall) -> Chu
     Put it after `append_eos`. A document too long for both lengths makes several examples, so no
     token is lost. Other features are dropped.
     """
-    most_inputs, most_targets = (_length(sequence_length, name, "prefix_lm") for name in ("inputs", "targets"))
+    most_inputs, most_targets = (
+        _length(sequence_length, name, "prefix_lm") for name in ("inputs", "targets")
+    )
     values, offsets = chunks.rows(token_column(chunk, "targets", "prefix_lm"))
     # Pieces of equal size, and no longer than leaves a choice of cuts.
     longest = max(most_inputs, most_targets, 2)
     pieces = -(-np.diff(offsets) // longest)
     origin = np.repeat(np.arange(len(pieces)), pieces)
     place = np.arange(len(origin)) - chunks.offsets_of(pieces)[origin]
-    lengths = np.diff(np.append(offsets[origin] + np.diff(offsets)[origin] * place // pieces[origin], offsets[-1]))
+    lengths = np.diff(
+        np.append(offsets[origin] + np.diff(offsets)[origin] * place // pieces[origin], offsets[-1])
+    )
     low = np.maximum(np.minimum(1, lengths - 1), lengths - most_targets)
     high = np.minimum(most_inputs, lengths - 1)
     cuts = low + (randomness.uniform(len(lengths), call.seed) * (high - low + 1)).astype(np.int64)
-    in_prefix = np.repeat(np.tile([True, False], len(cuts)), np.stack([cuts, lengths - cuts], axis=1).ravel())
+    in_prefix = np.repeat(
+        np.tile([True, False], len(cuts)), np.stack([cuts, lengths - cuts], axis=1).ravel()
+    )
     return pa.record_batch(
         {
             "inputs": chunks.from_rows(values[in_prefix], chunks.offsets_of(cuts)),
@@ -92,47 +104,69 @@ def span_corruption(
         call: the seed, and the tokens left over from the chunk before.
     """
     if not 0 < noise_density < 1 or mean_noise_span_length < 1:
-        raise TaskcacheError("span_corruption needs 0 < noise_density < 1 and mean_noise_span_length >= 1.")
-    most_inputs, most_targets = (_length(sequence_length, name, "span_corruption") for name in ("inputs", "targets"))
+        raise TaskcacheError(
+            "span_corruption needs 0 < noise_density < 1 and mean_noise_span_length >= 1."
+        )
+    most_inputs, most_targets = (
+        _length(sequence_length, name, "span_corruption") for name in ("inputs", "targets")
+    )
     sizes = np.arange(2, int(most_inputs / (1 - noise_density)) + 3)
     noise, spans = _noise_and_spans(sizes, noise_density, mean_noise_span_length)
     fitting = np.flatnonzero(sizes - noise + spans + 1 <= most_inputs)
     if not len(fitting):
-        raise TaskcacheError(f"span_corruption needs an 'inputs' length of at least 3, but has {most_inputs}.")
-    size, needed_targets, needed_spans = (int(part[fitting[-1]]) for part in (sizes, noise + spans + 1, spans))
+        raise TaskcacheError(
+            f"span_corruption needs an 'inputs' length of at least 3, but has {most_inputs}."
+        )
+    size, needed_targets, needed_spans = (
+        int(part[fitting[-1]]) for part in (sizes, noise + spans + 1, spans)
+    )
     if needed_targets > most_targets:
         raise TaskcacheError(
-            f"span_corruption makes {needed_targets} target tokens for {most_inputs} of inputs, and the length of"
-            f" 'targets' is {most_targets}. Raise it to {needed_targets}."
+            f"span_corruption makes {needed_targets} target tokens for {most_inputs} of inputs, and"
+            f" the length of 'targets' is {most_targets}. Raise it to {needed_targets}."
         )
     last_sentinel = _last_sentinel(output_features, needed_spans)
 
     values, offsets = chunks.rows(_windows(chunk, "targets", size, call))
     lengths = np.diff(offsets)
     parts = []
-    for length in sorted(set(lengths.tolist()), reverse=True):  # Full windows, then at most one short one.
+    # Full windows, then at most one short one.
+    for length in sorted(set(lengths.tolist()), reverse=True):
         start = offsets[np.argmax(lengths == length)]
-        windows = values[start : start + length * np.count_nonzero(lengths == length)].reshape(-1, length)
-        parts.append(_corrupt(windows, noise_density, mean_noise_span_length, last_sentinel, call.seed))
+        windows = values[start : start + length * np.count_nonzero(lengths == length)].reshape(
+            -1, length
+        )
+        parts.append(
+            _corrupt(windows, noise_density, mean_noise_span_length, last_sentinel, call.seed)
+        )
     if not parts:
         nothing = chunks.from_rows(values, offsets)
         return pa.record_batch({"inputs": nothing, "targets": nothing})
     return chunks.concat(parts)
 
 
-def _noise_and_spans(lengths: np.ndarray, density: float, mean_span: float) -> tuple[np.ndarray, np.ndarray]:
-    """How many tokens are replaced, and in how many spans. Each span needs a kept token before it."""
+def _noise_and_spans(
+    lengths: np.ndarray, density: float, mean_span: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many tokens are replaced, and in how many spans.
+
+    Each span needs a kept token before it.
+    """
     noise = np.clip(np.round(lengths * density), 1, np.maximum(lengths - 1, 1)).astype(np.int64)
     spans = np.clip(np.round(noise / mean_span), 1, np.maximum(lengths - noise, 1)).astype(np.int64)
     return noise, spans
 
 
-def _corrupt(windows: np.ndarray, density: float, mean_span: float, last_sentinel: int, seed: int) -> Chunk:
+def _corrupt(
+    windows: np.ndarray, density: float, mean_span: float, last_sentinel: int, seed: int
+) -> Chunk:
     count, length = windows.shape
     noise, spans = (int(part) for part in _noise_and_spans(np.array(length), density, mean_span))
     kept_runs = _partitions(count, length - noise, spans, seed, "kept")
     noise_runs = _partitions(count, noise, spans, seed, "noise")
-    is_noise = np.repeat(np.tile([False, True], count * spans), np.stack([kept_runs, noise_runs], axis=2).ravel())
+    is_noise = np.repeat(
+        np.tile([False, True], count * spans), np.stack([kept_runs, noise_runs], axis=2).ravel()
+    )
     markers = np.tile(last_sentinel - np.arange(spans), count)
     flat = windows.ravel()
     inputs = np.insert(flat[~is_noise], np.cumsum(kept_runs), markers)
@@ -146,7 +180,9 @@ def _corrupt(windows: np.ndarray, density: float, mean_span: float, last_sentine
 
 
 def _partitions(count: int, total: int, parts: int, *labels: randomness.Label) -> np.ndarray:
-    """`count` rows of `parts` positive numbers that sum to `total`, every such row equally likely."""
+    """`count` rows of `parts` positive numbers that sum to `total`,
+    every such row equally likely.
+    """
     if parts == 1:
         return np.full((count, 1), total)
     keys = randomness.keys(count * (total - 1), *labels).reshape(count, total - 1)
@@ -179,7 +215,9 @@ def _windows(chunk: Chunk, feature: str, size: int, call: ChunkCall) -> pa.Array
     """All of a feature's tokens in rows of `size`. What is left over waits for the next chunk."""
     values, _ = chunks.rows(token_column(chunk, feature, "Joining documents"))
     if waiting := call.carry.pop("tokens", None):
-        values = np.concatenate([np.frombuffer(zlib.decompress(base64.b85decode(waiting)), values.dtype), values])
+        values = np.concatenate(
+            [np.frombuffer(zlib.decompress(base64.b85decode(waiting)), values.dtype), values]
+        )
     end = len(values) if call.last else len(values) // size * size
     if end < len(values):
         call.carry["tokens"] = base64.b85encode(zlib.compress(values[end:].tobytes())).decode()

@@ -43,7 +43,8 @@ class ChunkCall:
     """What a chunk function that takes `call` is told about one call."""
 
     seed: int = 0
-    carry: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON to leave for the next call.
+    # JSON to leave for the next call.
+    carry: dict[str, Any] = dataclasses.field(default_factory=dict)
     last: bool = True  # Whether no call follows.
 
 
@@ -81,7 +82,8 @@ def chunk_step(function: ChunkFunction) -> Preprocessor:
     _, *parameters = (p for p in signature.parameters.values() if p.name != "call")
     dataset = inspect.Parameter("dataset", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     functools.update_wrapper(preprocessor, function)
-    preprocessor.__signature__ = signature.replace(parameters=[dataset, *parameters])  # type: ignore[attr-defined]
+    shown = signature.replace(parameters=[dataset, *parameters])
+    preprocessor.__signature__ = shown  # type: ignore[attr-defined]
     _KNOWN[preprocessor] = function
     return preprocessor
 
@@ -141,7 +143,9 @@ def is_seeded_map(step: Preprocessor) -> bool:
 
 def is_plain_map(step: Preprocessor) -> bool:
     """Whether the step gives one example for each, and takes no seed."""
-    return is_tokenizer(step) or (any(map(seqio_private.is_map, _layers(step))) and not is_seeded_map(step))
+    return is_tokenizer(step) or (
+        any(map(seqio_private.is_map, _layers(step))) and not is_seeded_map(step)
+    )
 
 
 def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
@@ -153,7 +157,9 @@ def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
 
 def is_opaque(step: Preprocessor) -> bool:
     """Whether the step may read or drop any feature, and not only the output features."""
-    return chunk_function(step) is None or function_and_keywords(step)[0] is seqio.preprocessors.rekey
+    return (
+        chunk_function(step) is None or function_and_keywords(step)[0] is seqio.preprocessors.rekey
+    )
 
 
 def may_filter(step: Preprocessor) -> bool:
@@ -182,8 +188,13 @@ class Steps:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether all the steps are known, and neither are random nor carry anything from chunk to chunk."""
-        return all(function and "call" not in _parameters(function) for function in map(chunk_function, self.steps))
+        """Whether all the steps are known,
+        and neither are random nor carry anything from chunk to chunk.
+        """
+        return all(
+            function and "call" not in _parameters(function)
+            for function in map(chunk_function, self.steps)
+        )
 
     def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
         """How many leading steps run on chunks of this schema, and the schema after them."""
@@ -197,13 +208,16 @@ class Steps:
                 return index, chunk.schema
         return len(self), chunk.schema
 
-    def on_chunk(self, chunk: Chunk, seed: int, carried: dict[str, Any] | None = None, last: bool = False) -> Chunk:
+    def on_chunk(
+        self, chunk: Chunk, seed: int, carried: dict[str, Any] | None = None, last: bool = False
+    ) -> Chunk:
         """Applies the steps to one chunk.
 
         Args:
             chunk: the examples.
             seed: for the random steps.
-            carried: what steps left from the chunk before, by step; changed in place. None if this chunk stands alone.
+            carried: what steps left from the chunk before, by step; changed in place. None if this
+                chunk stands alone.
             last: whether no chunk follows, so that steps must give up what they carry.
         """
         index = 0
@@ -243,7 +257,9 @@ class Steps:
             for step, function in zip(self.steps, self._chunk_functions, strict=True):
                 if function and (is_tokenizer(step) or self._may_add_second_eos(step)):
                     try:
-                        dataset = tf_data.map_chunks(dataset, functools.partial(_with_seed, function), seeded=False)
+                        dataset = tf_data.map_chunks(
+                            dataset, functools.partial(_with_seed, function), seeded=False
+                        )
                         continue
                     except (NeedsTensorFlowError, tf_specs.UnchunkableError):
                         pass
@@ -253,7 +269,10 @@ class Steps:
                     dataset = self._with_arguments(step)(dataset)
                 except TypeError as error:
                     if may_filter(step):
-                        error.add_note("A step gets a whole dataset. For one example, use @seqio.map_over_dataset.")
+                        error.add_note(
+                            "A step gets a whole dataset. For one example, use"
+                            " @seqio.map_over_dataset."
+                        )
                     raise
         return dataset
 
@@ -266,7 +285,9 @@ class Steps:
     def _with_arguments(self, step: Any) -> Any:
         function, keywords = function_and_keywords(step)
         if seqio_private.is_map(function):
-            step = functools.partial(seqio_private.with_parallel_calls(function, tf_data.CALLS_IN_FLIGHT), **keywords)
+            step = functools.partial(
+                seqio_private.with_parallel_calls(function, tf_data.CALLS_IN_FLIGHT), **keywords
+            )
         return seqio.utils.add_kwargs_to_transform(
             step, sequence_length=self.sequence_length, output_features=self.output_features
         )

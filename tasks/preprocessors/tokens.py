@@ -26,7 +26,8 @@ Features = Mapping[str, seqio.Feature]
 Lengths = Mapping[str, int] | None
 
 PRETOKENIZED = "_pretokenized"
-# If a chunk has this column, the steps that trim add to it the tokens that they cut from each example.
+# If a chunk has this column, the steps that trim add to it the tokens that they
+# cut from each example.
 TRIMMED = "\0trimmed"
 
 
@@ -38,14 +39,17 @@ def _rekey(chunk: Chunk, key_map: Mapping[str, str | None] | None = None) -> Chu
     for old in key_map.values():
         if old and old not in columns:
             raise TaskcacheError(
-                f"rekey asks for '{old}', but examples have {list(columns)}.{suggestion(old, columns)}"
+                f"rekey asks for '{old}', but examples have"
+                f" {list(columns)}.{suggestion(old, columns)}"
             )
     blank = pa.repeat(pa.scalar(b"", chunks.TEXT), chunk.num_rows)
     return pa.record_batch({new: columns[old] if old else blank for new, old in key_map.items()})
 
 
 @register_chunk_version(seqio.preprocessors.tokenize, tokenizes=True)
-def _tokenize(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True, with_eos: bool = False) -> Chunk:
+def _tokenize(
+    chunk: Chunk, output_features: Features, copy_pretokenized: bool = True, with_eos: bool = False
+) -> Chunk:
     changed = {}
     for name, column in chunks.columns_of(chunk).items():
         if name not in output_features:
@@ -56,14 +60,18 @@ def _tokenize(chunk: Chunk, output_features: Features, copy_pretokenized: bool =
         if type(feature.vocabulary) is not seqio.PassThroughVocabulary:
             encode = batch_encoder(feature.vocabulary)
             if encode is None or column.type != chunks.TEXT:
-                raise NeedsTensorFlowError(f"Feature '{name}' is not one string, or its vocabulary takes no batches.")
+                raise NeedsTensorFlowError(
+                    f"Feature '{name}' is not one string, or its vocabulary takes no batches."
+                )
             column = encode(column)
         changed[name] = _with_eos(name, column, feature) if with_eos and feature.add_eos else column
     return chunks.with_columns(chunk, changed)
 
 
 @register_chunk_version(seqio.preprocessors.tokenize_and_append_eos, tokenizes=True)
-def _tokenize_and_append_eos(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True) -> Chunk:
+def _tokenize_and_append_eos(
+    chunk: Chunk, output_features: Features, copy_pretokenized: bool = True
+) -> Chunk:
     return _tokenize(chunk, output_features, copy_pretokenized, with_eos=True)
 
 
@@ -73,18 +81,24 @@ def _append_eos(chunk: Chunk, output_features: Features) -> Chunk:
 
 
 @register_chunk_version(seqio.preprocessors.append_eos_after_trim, appends_eos=True)
-def _append_eos_after_trim(chunk: Chunk, output_features: Features, sequence_length: Lengths = None) -> Chunk:
+def _append_eos_after_trim(
+    chunk: Chunk, output_features: Features, sequence_length: Lengths = None
+) -> Chunk:
     for name in chunk.schema.names:
         if name in output_features and output_features[name].add_eos:
             length = (sequence_length or {}).get(name)
             if length is not None and chunks.is_tokens(chunk.schema.field(name).type):
                 chunk = _cut(chunk, name, length - 1)
-            chunk = chunks.with_columns(chunk, {name: _with_eos(name, chunk.column(name), output_features[name])})
+            chunk = chunks.with_columns(
+                chunk, {name: _with_eos(name, chunk.column(name), output_features[name])}
+            )
     return chunk
 
 
 @stable_name("trim")
-def trim(dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths) -> tf.data.Dataset:
+def trim(
+    dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths
+) -> tf.data.Dataset:
     """The step that ends every task in seqio: cuts each output feature to its length."""
     return seqio.utils.trim_dataset(dataset, sequence_length, output_features)
 
@@ -95,7 +109,9 @@ def _trim(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> 
         length = (sequence_length or {}).get(field.name)
         if field.name in output_features and length is not None and pa.types.is_nested(field.type):
             if not isinstance(length, int):
-                raise NeedsTensorFlowError(f"Feature '{field.name}' is not trimmed along its first dimension alone.")
+                raise NeedsTensorFlowError(
+                    f"Feature '{field.name}' is not trimmed along its first dimension alone."
+                )
             chunk = _cut(chunk, field.name, length)
     return chunk
 
@@ -115,12 +131,20 @@ def tokenize_text(
     dataset: tf.data.Dataset, output_features: Features, copy_pretokenized: bool = True
 ) -> tf.data.Dataset:
     """Like `seqio.preprocessors.tokenize`, but leaves alone the features that are not text."""
-    texts = [name for name, spec in dataset.element_spec.items() if getattr(spec, "dtype", None) == tf.string]
-    return seqio.preprocessors.tokenize(dataset, _to_tokenize(output_features, texts), copy_pretokenized)
+    texts = [
+        name
+        for name, spec in dataset.element_spec.items()
+        if getattr(spec, "dtype", None) == tf.string
+    ]
+    return seqio.preprocessors.tokenize(
+        dataset, _to_tokenize(output_features, texts), copy_pretokenized
+    )
 
 
 @register_chunk_version(tokenize_text, tokenizes=True)
-def _tokenize_text(chunk: Chunk, output_features: Features, copy_pretokenized: bool = True) -> Chunk:
+def _tokenize_text(
+    chunk: Chunk, output_features: Features, copy_pretokenized: bool = True
+) -> Chunk:
     texts = [field.name for field in chunk.schema if chunks.shape_of(field.type)[1] == chunks.TEXT]
     return _tokenize(chunk, _to_tokenize(output_features, texts), copy_pretokenized)
 
@@ -153,7 +177,9 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
     columns = {}
     for name, column in chunks.columns_of(chunk).items():
         if name == feature:
-            columns[name] = chunks.from_rows(values, np.append(offsets[origin] + place * length, offsets[-1]))
+            columns[name] = chunks.from_rows(
+                values, np.append(offsets[origin] + place * length, offsets[-1])
+            )
         elif name == feature + PRETOKENIZED and column.type == chunks.TEXT:
             columns[name] = column.take(pa.array(origin, mask=place > 0)).fill_null(b"")
         elif name == TRIMMED:
@@ -167,7 +193,9 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
 def append_eos_and_fit(
     dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths = None
 ) -> tf.data.Dataset:
-    """Appends EOS and fits examples to their lengths: splits them if `targets` is the only sequence, else trims."""
+    """Appends EOS and fits examples to their lengths:
+    splits them if `targets` is the only sequence, else trims.
+    """
     if _is_targets_only(output_features, dataset.element_spec, sequence_length):
         return split_long(seqio.preprocessors.append_eos(dataset, output_features), sequence_length)
     return seqio.preprocessors.append_eos_after_trim(dataset, output_features, sequence_length)
@@ -199,10 +227,14 @@ def is_one_to_one(step: Preprocessor) -> bool:
 def token_column(chunk: Chunk, name: str, step: str) -> pa.Array:
     """The column that `step` works on, which must hold token ids."""
     if name not in chunk.schema.names:
-        raise TaskcacheError(f"{step} needs the feature '{name}', but examples have {chunk.schema.names}.")
+        raise TaskcacheError(
+            f"{step} needs the feature '{name}', but examples have {chunk.schema.names}."
+        )
     column = chunk.column(name)
     if not chunks.is_tokens(column.type):
-        raise TaskcacheError(f"{step} needs '{name}' to be a flat sequence of ids. Put it after tokenizing.")
+        raise TaskcacheError(
+            f"{step} needs '{name}' to be a flat sequence of ids. Put it after tokenizing."
+        )
     return column
 
 
@@ -221,10 +253,14 @@ def _cut(chunk: Chunk, name: str, length: int) -> Chunk:
 
 def _with_eos(name: str, column: pa.Array, feature: seqio.Feature) -> pa.Array:
     if not chunks.is_tokens(column.type):
-        raise NeedsTensorFlowError(f"Cannot append EOS to '{name}', which is not a flat sequence of ids.")
+        raise NeedsTensorFlowError(
+            f"Cannot append EOS to '{name}', which is not a flat sequence of ids."
+        )
     eos_id = feature.vocabulary.eos_id
     if eos_id is None or eos_id < 0:
-        raise TaskcacheError(f"The vocabulary of '{name}' has no EOS. Give the feature add_eos=False.")
+        raise TaskcacheError(
+            f"The vocabulary of '{name}' has no EOS. Give the feature add_eos=False."
+        )
     if markers.matches_special_tokens(feature.vocabulary):
         ids, offsets = chunks.rows(column)
         has_eos = np.diff(offsets) > 0

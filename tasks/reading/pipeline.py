@@ -1,4 +1,6 @@
-"""Decides how a task, ours or a plain seqio one, is read: how far in chunks, and from where in tf.data."""
+"""Decides how a task, ours or a plain seqio one, is read: how far in chunks,
+and from where in tf.data.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +24,14 @@ from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
 from tasks.reading import first_examples
 from tasks.reading.streams import DatasetStream, no_examples, open_windows
-from tasks.reading.windows import TINY_BYTES, Host, IndexedWindows, PieceWindows, Windows, unindexed_windows
+from tasks.reading.windows import (
+    TINY_BYTES,
+    Host,
+    IndexedWindows,
+    PieceWindows,
+    Windows,
+    unindexed_windows,
+)
 from tasks.sources.base import FileSource
 from tasks.staleness import checks
 
@@ -58,7 +67,9 @@ class Request:
             raise TaskcacheError(f"num_epochs must be None or a count, but is {self.num_epochs}.")
         for name, length in (self.sequence_length or {}).items():
             if isinstance(length, int | float) and (length < 1 or not isinstance(length, int)):
-                raise TaskcacheError(f"The length of '{name}' must be a whole number, 1 or more, but is {length}.")
+                raise TaskcacheError(
+                    f"The length of '{name}' must be a whole number, 1 or more, but is {length}."
+                )
 
     @property
     def reseeds_passes(self) -> bool:
@@ -68,23 +79,37 @@ class Request:
     @property
     def host(self) -> Host:
         """The caller's place among the hosts."""
-        return Host(self.shard_info.index, self.shard_info.num_shards) if self.shard_info else Host()
+        return (
+            Host(self.shard_info.index, self.shard_info.num_shards) if self.shard_info else Host()
+        )
 
 
 class Pipeline:
     """One task's way from its cache or source to finished examples."""
 
     def __init__(self, task: TaskDescription, request: Request, from_task: bool = False) -> None:
-        """`from_task` says that the task's own `get_dataset` is the caller, and must not be called back."""
+        """`from_task` says that the task's own `get_dataset` is the caller,
+        and must not be called back.
+        """
         self.task, self.request = task, request
         # A subclass that changes how it is read must be asked for its examples.
         self._asks_task = not from_task and (task.has_own_get_dataset or task.has_own_reading)
         self._use_cached = request.use_cached and task.supports_caching
         if task.requires_caching and not request.use_cached and not request.is_preview:
-            raise TaskcacheError("It requires caching, but was called with use_cached=False.", task=task.name)
-        if request.shuffle and task.shuffle_buffer_size is None and not task.source.performs_internal_shuffling:
-            raise TaskcacheError("Shuffling is disallowed: its shuffle_buffer_size is None.", task=task.name)
-        self._buffer = task.shuffle_buffer_size and (request.shuffle_buffer_size or task.shuffle_buffer_size)
+            raise TaskcacheError(
+                "It requires caching, but was called with use_cached=False.", task=task.name
+            )
+        if (
+            request.shuffle
+            and task.shuffle_buffer_size is None
+            and not task.source.performs_internal_shuffling
+        ):
+            raise TaskcacheError(
+                "Shuffling is disallowed: its shuffle_buffer_size is None.", task=task.name
+            )
+        self._buffer = task.shuffle_buffer_size and (
+            request.shuffle_buffer_size or task.shuffle_buffer_size
+        )
         self._before, self._after = list(task.steps_before_cache), list(task.steps_after_cache)
         if request.trim and request.sequence_length:
             self._after.append(tokens.trim)
@@ -98,7 +123,9 @@ class Pipeline:
         if self.cache is None and lists_splits and request.split not in task.splits:
             splits = list(task.splits)
             raise TaskcacheError(
-                f"It has no split '{request.split}', only {splits}.{suggestion(request.split, splits)}", task=task.name
+                f"It has no split '{request.split}', only"
+                f" {splits}.{suggestion(request.split, splits)}",
+                task=task.name,
             )
         if self.cache is None and isinstance(task.source, FileSource):
             self._shuffle = task.source.shuffles(request.split, request.shuffle)
@@ -133,21 +160,33 @@ class Pipeline:
         """The examples, in chunks."""
         if self.windows is None or not self.steps.per_example:
             # The last steps are cheaper on chunks, where they can also count what they trim.
-            last = [] if self._asks_task else list(itertools.takewhile(tokens.is_one_to_one, reversed(self._after)))
+            last = (
+                []
+                if self._asks_task
+                else list(itertools.takewhile(tokens.is_one_to_one, reversed(self._after)))
+            )
             dataset, keep = self._examples(seed, len(last), for_stream=True), self.request.keep
-            if keep is not None and not all(map(tf_specs.is_chunkable, dataset.element_spec.values())):
+            if keep is not None and not all(
+                map(tf_specs.is_chunkable, dataset.element_spec.values())
+            ):
                 kept = {*keep, *self.task.output_features}
                 dataset = dataset.map(
-                    tf_data.without_autograph(lambda example: {k: v for k, v in example.items() if k in kept})
+                    tf_data.without_autograph(
+                        lambda example: {k: v for k, v in example.items() if k in kept}
+                    )
                 )
-            return DatasetStream(dataset, state, self._steps([tokens.count_trimmed, *reversed(last)]))
+            return DatasetStream(
+                dataset, state, self._steps([tokens.count_trimmed, *reversed(last)])
+            )
         steps = self.counting_steps() if self.request.count_trimmed else self.steps
         return self._window_stream(steps, self.request.num_epochs, seed, state)
 
     def counting_steps(self) -> Steps:
         """The steps, made to count the tokens that are trimmed after the last foreign one."""
         steps = list(self.steps.steps)
-        start = max((index + 1 for index, step in enumerate(steps) if step_kinds.is_opaque(step)), default=0)
+        start = max(
+            (index + 1 for index, step in enumerate(steps) if step_kinds.is_opaque(step)), default=0
+        )
         return self._steps([*steps[:start], tokens.count_trimmed, *steps[start:]])
 
     def dataset(self, seed: int | None) -> tf.data.Dataset:
@@ -157,10 +196,13 @@ class Pipeline:
         self.validate(dataset.element_spec)
         return dataset
 
-    def _examples(self, seed: int | None, leave: int = 0, for_stream: bool = False) -> tf.data.Dataset:
+    def _examples(
+        self, seed: int | None, leave: int = 0, for_stream: bool = False
+    ) -> tf.data.Dataset:
         """The examples as they are before the last `leave` steps.
 
-        `for_stream` allows a quicker graph of the same examples. Others keep theirs, since a checkpoint depends on it.
+        `for_stream` allows a quicker graph of the same examples. Others keep theirs, since a
+        checkpoint depends on it.
         """
         task, request = self.task, self.request
         if self._asks_task:
@@ -177,9 +219,15 @@ class Pipeline:
         dataset, steps = self._start(seed, for_stream)
         if request.num_epochs is None and any(map(step_kinds.may_filter, steps.steps)):
             self._check_not_emptied(seed)
-        own_seed = None if seed is None else randomness.seed_of(seed, task.name, request.host.index) >> 8
+        own_seed = (
+            None if seed is None else randomness.seed_of(seed, task.name, request.host.index) >> 8
+        )
         dataset = steps[: len(steps) - leave].on_dataset(dataset, own_seed)
-        if self._shuffle and self._buffer and (self.windows is None or any(map(step_kinds.may_filter, steps.steps))):
+        if (
+            self._shuffle
+            and self._buffer
+            and (self.windows is None or any(map(step_kinds.may_filter, steps.steps)))
+        ):
             dataset = dataset.shuffle(self._buffer, seed=own_seed)
         if request.num_epochs is None and self.windows is None:
             dataset = tf_data.ending_in_error(dataset, str(no_examples(task.name)))
@@ -207,7 +255,9 @@ class Pipeline:
                 copies = (name + tokens.PRETOKENIZED for name in task.output_features)
                 unused = [name for name in copies if name not in request.keep]
             if self.cache.manifest:
-                return IndexedWindows(self.cache, request.split, request.host, self._buffer or 0, unused)
+                return IndexedWindows(
+                    self.cache, request.split, request.host, self._buffer or 0, unused
+                )
             return unindexed_windows(self.cache, request.split, request.host, unused)
         source = task.source
         # Steps that seqio would give the source's own order must get it here too.
@@ -225,33 +275,53 @@ class Pipeline:
             may_keep=request.try_in_mem_cache and not source.runs_python,
         )
 
-    def _window_stream(self, steps: Steps, epochs: int | None, seed: int, state: Any) -> tf_data.Stream:
+    def _window_stream(
+        self, steps: Steps, epochs: int | None, seed: int, state: Any
+    ) -> tf_data.Stream:
         assert self.windows is not None
         return open_windows(self.task.name, self.windows, steps, self._shuffle, seed, epochs, state)
 
     def _start(self, seed: int | None, for_stream: bool = False) -> tuple[tf.data.Dataset, Steps]:
-        """All epochs, as far as they get without foreign steps after the cache, and the steps that remain."""
+        """All epochs, as far as they get without foreign steps after the cache,
+        and the steps that remain.
+        """
         if self.windows is None:
             return self._source_epochs(seed, for_stream), self._steps(self._after)
         count, schema = self.steps.known_prefix(self.windows.schema)
-        # In tf.data nothing is carried between batches, so a step that joins documents stays in the stream.
-        joined = max((i + 1 for i, step in enumerate(self.steps.steps) if objectives.joins_documents(step)), default=0)
+        # In tf.data nothing is carried between batches,
+        # so a step that joins documents stays in the stream.
+        joined = max(
+            (i + 1 for i, step in enumerate(self.steps.steps) if objectives.joins_documents(step)),
+            default=0,
+        )
         if joined > count and self.steps[:joined].per_example:
-            traced = self.steps[count:joined].on_dataset(tf_data.from_chunk(chunks.empty(schema)), 0)
+            traced = self.steps[count:joined].on_dataset(
+                tf_data.from_chunk(chunks.empty(schema)), 0
+            )
             count, schema = joined, tf_specs.schema_of(dict(sorted(traced.element_spec.items())))
         open_stream: Callable[[int, Any], tf_data.Stream]
-        open_stream = functools.partial(self._window_stream, self.steps[:count], self.request.num_epochs)
-        return tf_data.from_stream(open_stream, schema, seed, self.request.reseeds_passes), self.steps[count:]
+        open_stream = functools.partial(
+            self._window_stream, self.steps[:count], self.request.num_epochs
+        )
+        return (
+            tf_data.from_stream(open_stream, schema, seed, self.request.reseeds_passes),
+            self.steps[count:],
+        )
 
     def _source_epochs(self, seed: int | None, for_stream: bool) -> tf.data.Dataset:
         request, host, before = self.request, self.request.host, self._steps(self._before)
-        source = self.task.source if self._shuffle else seqio_private.in_file_order(self.task.source)
+        source = (
+            self.task.source if self._shuffle else seqio_private.in_file_order(self.task.source)
+        )
         size = source.num_input_examples(request.split)
         any_way = source.supports_arbitrary_sharding and not isinstance(source, FileSource)
         any_way = any_way and (size is None or size >= host.count)
-        by_source = host.count == 1 or any_way or len(source.list_shards(request.split)) >= host.count
+        by_source = (
+            host.count == 1 or any_way or len(source.list_shards(request.split)) >= host.count
+        )
         if not by_source:
-            # Hosts take turns at the examples, so all must see them in one order, whatever their seeds.
+            # Hosts take turns at the examples, so all must see them in one order,
+            # whatever their seeds.
             seed = 0
         read = source.get_dataset
         if request.for_loader and isinstance(source, FileSource):
@@ -262,22 +332,40 @@ class Pipeline:
             seed=seed if seqio_private.takes_seed(source) else None,
             shard_info=request.shard_info if by_source else None,
         )
-        is_small = (size and size < _IN_MEMORY_EXAMPLES) or (for_stream and _is_one_tiny_file(source, request.split))
+        is_small = (size and size < _IN_MEMORY_EXAMPLES) or (
+            for_stream and _is_one_tiny_file(source, request.split)
+        )
         if request.try_in_mem_cache and is_small:
             dataset = dataset.cache()
         if by_source:
             own_seed = None if seed is None else randomness.seed_of(seed, host.index) >> 8
             # Each epoch would start these steps anew, which costs more than a few examples do.
-            late = list(itertools.takewhile(step_kinds.is_plain_map, reversed(self._before))) if for_stream else []
+            late = (
+                list(itertools.takewhile(step_kinds.is_plain_map, reversed(self._before)))
+                if for_stream
+                else []
+            )
             cut = len(before) - len(late)
-            return before[cut:].on_dataset(before[:cut].on_dataset(dataset, own_seed).repeat(request.num_epochs), None)
+            return before[cut:].on_dataset(
+                before[:cut].on_dataset(dataset, own_seed).repeat(request.num_epochs), None
+            )
         if any(map(step_kinds.may_filter, before.steps)):
-            return before.on_dataset(dataset, 0).repeat(request.num_epochs).shard(host.count, host.index)
-        return before.on_dataset(dataset.repeat(request.num_epochs).shard(host.count, host.index), host.index << 16)
+            return (
+                before.on_dataset(dataset, 0)
+                .repeat(request.num_epochs)
+                .shard(host.count, host.index)
+            )
+        return before.on_dataset(
+            dataset.repeat(request.num_epochs).shard(host.count, host.index), host.index << 16
+        )
 
     def _check_not_emptied(self, seed: int | None) -> None:
-        """A filter that passes nothing would wait for ever on endless epochs, so try it on a few."""
-        once = dataclasses.replace(self.request, num_epochs=1, shard_info=None, shuffle=False, try_in_mem_cache=False)
+        """A filter that passes nothing would wait for ever on endless epochs,
+        so try it on a few.
+        """
+        once = dataclasses.replace(
+            self.request, num_epochs=1, shard_info=None, shuffle=False, try_in_mem_cache=False
+        )
         epoch, steps = Pipeline(self.task, once, from_task=True)._start(seed)
         probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
         if not any(True for _ in probe.take(1)):
@@ -310,7 +398,9 @@ def _is_no_tokenizer(step: step_kinds.Preprocessor) -> bool:
 
 def _is_one_tiny_file(source: seqio.DataSource, split: str) -> bool:
     """Whether each epoch gives the same few examples in the same order."""
-    has_stock_reader = type(source) is seqio.TFExampleDataSource and source.reader_cls is tf.data.TFRecordDataset
+    has_stock_reader = (
+        type(source) is seqio.TFExampleDataSource and source.reader_cls is tf.data.TFRecordDataset
+    )
     if type(source) is not seqio.TextLineDataSource and not has_stock_reader:
         return False
     files = source.list_shards(split)

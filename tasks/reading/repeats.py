@@ -1,4 +1,6 @@
-"""A shortcut for a task of a few examples, of which one group of a loader holds thousands of epochs."""
+"""A shortcut for a task of a few examples,
+of which one group of a loader holds thousands of epochs.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -18,8 +20,14 @@ _ORIGIN = "\0origin"
 
 
 def repeated_pieces(windows: Windows, steps: Steps) -> list[Chunk]:
-    """The split's pieces, if every epoch is one small window of the same finished examples; else none."""
-    if windows.host.count > 1 or not steps.is_repeatable or any(map(is_opaque, steps.steps[_renamings(steps) :])):
+    """The split's pieces, if every epoch is one small window of the same finished examples;
+    else none.
+    """
+    if (
+        windows.host.count > 1
+        or not steps.is_repeatable
+        or any(map(is_opaque, steps.steps[_renamings(steps) :]))
+    ):
         return []
     pieces = windows.tiny_pieces()
     is_few = 0 < sum(piece.num_rows for piece in pieces) <= _MOST_EXAMPLES
@@ -27,14 +35,25 @@ def repeated_pieces(windows: Windows, steps: Steps) -> list[Chunk]:
 
 
 def _renamings(steps: Steps) -> int:
-    """How many of the first steps are `rekey`, the one known step that drops the features it does not use."""
+    """How many of the first steps are `rekey`,
+    the one known step that drops the features it does not use.
+    """
     return len(list(itertools.takewhile(is_opaque, steps.steps)))
 
 
 class RepeatStream:
-    """The examples and states of a `WindowStream`, with the steps run once and many epochs shuffled at a time."""
+    """The examples and states of a `WindowStream`,
+    with the steps run once and many epochs shuffled at a time.
+    """
 
-    def __init__(self, pieces: Sequence[Chunk], steps: Steps, seed: int | None, epochs: int | None, state: Any) -> None:
+    def __init__(
+        self,
+        pieces: Sequence[Chunk],
+        steps: Steps,
+        seed: int | None,
+        epochs: int | None,
+        state: Any,
+    ) -> None:
         """`seed` is that of the order; None keeps the source's."""
         self._seed, self._epochs = seed, epochs
         self._piece_count = len(pieces)
@@ -63,13 +82,18 @@ class RepeatStream:
         return [epoch, 0, self._taken - epoch * self._examples.num_rows]
 
     def _orders(self, epochs: range) -> np.ndarray:
-        """A row of the finished examples for each epoch. The labels are those of `WindowStream` and its windows."""
+        """A row of the finished examples for each epoch.
+
+        The labels are those of `WindowStream` and its windows.
+        """
         size = self._examples.num_rows
         if (seed := self._seed) is None:
             return np.tile(np.arange(size), (len(epochs), 1))
 
         def permutations(count: int, *labels: randomness.Label) -> np.ndarray:
-            return randomness.permutations(count, [randomness.seed_of(seed, epoch, *labels) for epoch in epochs])
+            return randomness.permutations(
+                count, [randomness.seed_of(seed, epoch, *labels) for epoch in epochs]
+            )
 
         sources = permutations(len(self._piece_of), 0)
         if self._piece_count > 1:

@@ -16,17 +16,26 @@ from tasks.preprocessors.steps import Steps
 from tasks.reading import repeats
 from tasks.reading.windows import Windows, shuffled
 
-# Tiny epochs go through the steps together, up to this many examples or bytes. A foreign step is traced for each call.
+# Tiny epochs go through the steps together, up to this many examples or bytes.
+# A foreign step is traced for each call.
 _FOREIGN_JOIN, _KNOWN_JOIN = (2048, 1 << 20), (32, 32 << 10)
 
 
 def no_examples(task: str) -> TaskcacheError:
     """The error that takes the place of an endless wait."""
-    return TaskcacheError("It gives no examples: its source is empty, or its preprocessors drop them all.", task=task)
+    return TaskcacheError(
+        "It gives no examples: its source is empty, or its preprocessors drop them all.", task=task
+    )
 
 
 def open_windows(
-    name: str, windows: Windows, steps: Steps, shuffle: bool, seed: int, epochs: int | None, state: Any
+    name: str,
+    windows: Windows,
+    steps: Steps,
+    shuffle: bool,
+    seed: int,
+    epochs: int | None,
+    state: Any,
 ) -> tf_data.Stream:
     """The stream of a task's windows."""
     seed = randomness.seed_of(seed, name, windows.host.index)
@@ -42,7 +51,14 @@ class WindowStream:
     """
 
     def __init__(
-        self, name: str, windows: Windows, steps: Steps, shuffle: bool, seed: int, epochs: int | None, state: Any
+        self,
+        name: str,
+        windows: Windows,
+        steps: Steps,
+        shuffle: bool,
+        seed: int,
+        epochs: int | None,
+        state: Any,
     ) -> None:
         self._name, self._windows, self._steps, self._epochs = name, windows, steps, epochs
         self._seed, self._order_seed = seed, seed if shuffle else None
@@ -66,16 +82,21 @@ class WindowStream:
     def state(self) -> list[Any]:
         return [*self._place[:2], self._taken, *self._place[2:]]
 
-    def _run(self, epoch: int, window: int, carried: dict[str, Any]) -> Iterator[tuple[list[Any], Chunk]]:
+    def _run(
+        self, epoch: int, window: int, carried: dict[str, Any]
+    ) -> Iterator[tuple[list[Any], Chunk]]:
         limits = _FOREIGN_JOIN
         if all(map(step_kinds.chunk_function, self._steps.steps)):
-            # Joined epochs keep a document's pieces in order, so only hosts' parts, which may be one example, join.
+            # Joined epochs keep a document's pieces in order, so only hosts' parts,
+            # which may be one example, join.
             limits = _KNOWN_JOIN if self._windows.host.count > 1 else (0, 0)
         inputs = _joined(self._inputs(epoch, window), *limits)
         fruitful_epoch, fruitless_rows = epoch, 0
         for epoch, window, last_epoch, chunk in inputs:
             place = [epoch, window, *([dict(carried)] if carried else [])]
-            result = self._steps.on_chunk(chunk, randomness.seed_of(self._seed, epoch, window), carried)
+            result = self._steps.on_chunk(
+                chunk, randomness.seed_of(self._seed, epoch, window), carried
+            )
             if result.num_rows != chunk.num_rows and last_epoch == epoch:
                 # Spread the pieces of one document.
                 result = shuffled(result, self._order_seed, epoch, window, "pieces")
@@ -90,14 +111,25 @@ class WindowStream:
             yield place, result
         if carried and self._epochs is not None:
             place = [self._epochs, 0, dict(carried)]
-            yield place, self._steps.on_chunk(chunks.empty(self._windows.schema), self._seed, carried, last=True)
+            yield (
+                place,
+                self._steps.on_chunk(
+                    chunks.empty(self._windows.schema), self._seed, carried, last=True
+                ),
+            )
 
     def _inputs(self, first_epoch: int, first_window: int) -> Iterator[tuple[int, int, Chunk]]:
         empty_epochs = 0
-        for epoch in itertools.count(first_epoch) if self._epochs is None else range(first_epoch, self._epochs):
+        for epoch in (
+            itertools.count(first_epoch)
+            if self._epochs is None
+            else range(first_epoch, self._epochs)
+        ):
             start = first_window if epoch == first_epoch else 0
             empty_epochs += 1
-            for window, chunk in enumerate(self._windows.read(epoch, start, self._order_seed), start):
+            for window, chunk in enumerate(
+                self._windows.read(epoch, start, self._order_seed), start
+            ):
                 empty_epochs = 0
                 yield epoch, window, chunk
             if self._epochs is None and empty_epochs > self._windows.host.count:

@@ -25,7 +25,8 @@ _BYTES_PER_BUFFERED_EXAMPLE = 32 << 10
 # Up to this size, every host reads all pieces to get an exactly equal part.
 _SHARED_READ_BYTES = 1 << 30
 _OPEN_PIECES = 8
-# A split of this size is kept in memory, since opening it again for each epoch would cost more than its examples.
+# A split of this size is kept in memory,
+# since opening it again for each epoch would cost more than its examples.
 TINY_BYTES = 16 << 10
 
 
@@ -38,10 +39,14 @@ class Host:
 
     def __post_init__(self) -> None:
         if not 0 <= self.index < self.count:
-            raise TaskcacheError(f"shard_info needs 0 <= index < num_shards, but has {self.index} of {self.count}.")
+            raise TaskcacheError(
+                f"shard_info needs 0 <= index < num_shards, but has {self.index} of {self.count}."
+            )
 
     def turn(self, epoch: int) -> int:
-        """Which part is this host's. Parts rotate, so that a host with an empty one gets its turn."""
+        """Which part is this host's. Parts rotate,
+        so that a host with an empty one gets its turn.
+        """
         return (self.index + epoch) % self.count
 
     def part(self, total: int, epoch: int) -> tuple[int, int]:
@@ -58,7 +63,9 @@ class Windows(Protocol):
     seeks: bool  # Whether starting at a late window costs no more than at the first.
 
     def tiny_pieces(self) -> list[Chunk]:
-        """A chunk for each piece, if the split is tiny and an epoch is one window of them; else none."""
+        """A chunk for each piece, if the split is tiny and an epoch is one window of them;
+        else none.
+        """
 
     def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
         """An epoch's windows from number `start` on; shuffled unless `seed` is None."""
@@ -69,7 +76,9 @@ class IndexedWindows:
 
     seeks = True
 
-    def __init__(self, cache: Cache, split: str, host: Host, buffer: int, without: Sequence[str] = ()) -> None:
+    def __init__(
+        self, cache: Cache, split: str, host: Host, buffer: int, without: Sequence[str] = ()
+    ) -> None:
         self.host = host
         self._cache = cache
         self._parse = cache.parser(split, without)
@@ -83,7 +92,11 @@ class IndexedWindows:
         self._fits_one_window = total_bytes <= self._window_bytes
 
     def tiny_pieces(self) -> list[Chunk]:
-        return [self._everything] if self._fits_one_window and self._blocks["bytes"].sum() <= TINY_BYTES else []
+        return (
+            [self._everything]
+            if self._fits_one_window and self._blocks["bytes"].sum() <= TINY_BYTES
+            else []
+        )
 
     def read(self, epoch: int, start: int, seed: int | None) -> Iterator[Chunk]:
         low, high = self.host.part(int(self._starts[-1]), epoch)
@@ -91,7 +104,10 @@ class IndexedWindows:
             if start == 0 and low < high:
                 yield shuffled(self._everything.slice(low, high - low), seed, epoch, 0)
             return
-        first, stop = np.searchsorted(self._starts, low, side="right") - 1, np.searchsorted(self._starts, high)
+        first, stop = (
+            np.searchsorted(self._starts, low, side="right") - 1,
+            np.searchsorted(self._starts, high),
+        )
         order = np.arange(first, stop if low < high else first)
         if seed is not None:
             order = order[randomness.permutation(len(order), seed, epoch, "blocks")]
@@ -110,12 +126,16 @@ class IndexedWindows:
 
     def _within(self, blocks: np.ndarray, low: int, high: int) -> np.ndarray:
         """Which of these blocks' examples have a number in `[low, high)`."""
-        numbers = np.concatenate([np.arange(self._starts[block], self._starts[block + 1]) for block in blocks])
+        numbers = np.concatenate(
+            [np.arange(self._starts[block], self._starts[block + 1]) for block in blocks]
+        )
         return np.flatnonzero((low <= numbers) & (numbers < high))
 
 
 class PieceWindows:
-    """Windows from pieces that can be read only from their start, and whose rows nobody has counted."""
+    """Windows from pieces that can be read only from their start,
+    and whose rows nobody has counted.
+    """
 
     seeks = False
 
@@ -137,11 +157,17 @@ class PieceWindows:
         self.schema, self.host = schema, host
         self._pieces, self._read, self._check_count = pieces, read, check_count
         self._window_examples = window_examples
-        self._divides_pieces = host.count > 1 and total_bytes > _SHARED_READ_BYTES and len(pieces) >= host.count
+        self._divides_pieces = (
+            host.count > 1 and total_bytes > _SHARED_READ_BYTES and len(pieces) >= host.count
+        )
         self._is_tiny = may_keep and total_bytes <= TINY_BYTES
 
     def tiny_pieces(self) -> list[Chunk]:
-        if not self._is_tiny or self._window_examples or any(len(parts) > 1 for parts in self._kept):
+        if (
+            not self._is_tiny
+            or self._window_examples
+            or any(len(parts) > 1 for parts in self._kept)
+        ):
             return []
         pieces = [parts[0] if parts else chunks.empty(self.schema) for parts in self._kept]
         if self._check_count:
@@ -158,7 +184,9 @@ class PieceWindows:
         if self._window_examples:
             windows = _counted(parts, self._window_examples)
         else:
-            windows = map(chunks.concat, chunks.groups(parts, WINDOW_BYTES * (1 if seed is None else 2)))
+            windows = map(
+                chunks.concat, chunks.groups(parts, WINDOW_BYTES * (1 if seed is None else 2))
+            )
         for number, window in itertools.islice(enumerate(windows), start, None):
             yield shuffled(window, seed, epoch, number)
 
@@ -169,7 +197,9 @@ class PieceWindows:
             pieces, host = pieces[slice(*host.part(len(pieces), epoch))], Host()
         if seed is not None:
             # Hosts that share pieces must count the rows in one order, whatever their seeds.
-            order = randomness.permutation(len(pieces), seed if host.count == 1 else 0, epoch, "pieces")
+            order = randomness.permutation(
+                len(pieces), seed if host.count == 1 else 0, epoch, "pieces"
+            )
             pieces = [pieces[i] for i in order]
         rows = 0
         for part in _interleaved(map(read, pieces), 1 if seed is None else _OPEN_PIECES):
@@ -180,7 +210,9 @@ class PieceWindows:
             self._check_count(rows)
 
 
-def unindexed_windows(cache: Cache, split: str, host: Host, without: Sequence[str] = ()) -> PieceWindows:
+def unindexed_windows(
+    cache: Cache, split: str, host: Host, without: Sequence[str] = ()
+) -> PieceWindows:
     """Windows from a cache that seqio wrote."""
     parse = cache.parser(split, without)
     shards = cache.shards(split)
@@ -188,12 +220,17 @@ def unindexed_windows(cache: Cache, split: str, host: Host, without: Sequence[st
 
     def check_count(rows: int) -> None:
         if rows != examples:
-            raise cache.damaged(cache.folder, f"holds {rows:,} examples of '{split}', and its stats say {examples:,}")
+            raise cache.damaged(
+                cache.folder,
+                f"holds {rows:,} examples of '{split}', and its stats say {examples:,}",
+            )
 
     def read(shard: str) -> Iterator[Chunk]:
         return map(parse, cache.scan(shard))
 
-    return PieceWindows(list(shards), sum(shards.values()), read, parse.schema, host, check_count=check_count)
+    return PieceWindows(
+        list(shards), sum(shards.values()), read, parse.schema, host, check_count=check_count
+    )
 
 
 def shuffled(chunk: Chunk, seed: int | None, *labels: randomness.Label) -> Chunk:
@@ -204,7 +241,9 @@ def shuffled(chunk: Chunk, seed: int | None, *labels: randomness.Label) -> Chunk
 
 
 def _interleaved(readers: Iterator[Iterator[Chunk]], width: int) -> Iterator[Chunk]:
-    """A chunk from each of `width` readers in turn; a new reader takes the place of one that ends."""
+    """A chunk from each of `width` readers in turn;
+    a new reader takes the place of one that ends.
+    """
     active = collections.deque(itertools.islice(readers, width))
     while active:
         reader = active.popleft()

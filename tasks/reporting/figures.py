@@ -25,7 +25,9 @@ class TaskFigures:
     trimmed_tokens: float | None  # Over the whole budget.
     unknown_share: float | None
     repeated: bool
-    lengths: dict[str, list[int]]  # By feature, a histogram with a bin for each power of two from 1.
+    lengths: dict[
+        str, list[int]
+    ]  # By feature, a histogram with a bin for each power of two from 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,21 +50,31 @@ class Figures:
     def heading(self) -> str:
         """What the figures are for."""
         lengths = ", ".join(f"{name} {length:,}" for name, length in self.sequence_length.items())
-        return f"Split '{self.split}', lengths {lengths}" + (f", {self.budget:,.0f} tokens" if self.budget else "")
+        return f"Split '{self.split}', lengths {lengths}" + (
+            f", {self.budget:,.0f} tokens" if self.budget else ""
+        )
 
     @property
     def fill(self) -> str:
         """A sentence on how full rows will be."""
-        return f"Rows will be {self.packed_fill:.1%} full if a Loader packs them, and {self.padded_fill:.1%} if not."
+        return (
+            f"Rows will be {self.packed_fill:.1%} full if a Loader packs them, and"
+            f" {self.padded_fill:.1%} if not."
+        )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The header and the cells."""
-        header = "task,examples,tokens,characters,% examples,% tokens,% characters,epochs,trimmed,unknown,note"
+        header = (
+            "task,examples,tokens,characters,% examples,% tokens,%"
+            " characters,epochs,trimmed,unknown,note"
+        )
         return header.split(","), [
             [
                 task.name,
                 *map(terminal.number, (task.examples, task.tokens, task.characters)),
-                *map(terminal.percent, (task.example_share, task.token_share, task.character_share)),
+                *map(
+                    terminal.percent, (task.example_share, task.token_share, task.character_share)
+                ),
                 "" if task.epochs is None else f"{task.epochs:,.2f}",
                 *map(terminal.percent, (task.trimmed_share, task.unknown_share)),
                 f"repeated over {MANY_EPOCHS} times" if task.repeated else "",
@@ -71,4 +83,5 @@ class Figures:
         ]
 
     def __str__(self) -> str:
-        return f"{self.name}\n{self.heading}\n\n{terminal.table(*self.table(), left=(0, 10))}\n\n{self.fill}"
+        table = terminal.table(*self.table(), left=(0, 10))
+        return f"{self.name}\n{self.heading}\n\n{table}\n\n{self.fill}"

@@ -17,8 +17,10 @@ from tasks.reporting.figures import Figures, TaskFigures
 _CHARTED_TASKS = 40
 _BLUE, _GREY, _RED = "#2b6cb0", "#b8c2cc", "#c53030"
 _STYLE = """
-.taskcache { font: 15px/1.5 system-ui, sans-serif; max-width: 1150px; margin: 1.5em auto; padding: 0 1em }
-.taskcache table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px; width: 100% }
+.taskcache { font: 15px/1.5 system-ui, sans-serif;
+  max-width: 1150px; margin: 1.5em auto; padding: 0 1em }
+.taskcache table { border-collapse: collapse; font-variant-numeric: tabular-nums;
+  font-size: 14px; width: 100% }
 .taskcache th, .taskcache td { padding: 3px 8px; text-align: right; border-bottom: 1px solid #8884 }
 .taskcache th:first-child, .taskcache td:first-child { text-align: left; overflow-wrap: anywhere }
 .taskcache .repeated { color: #c53030 }
@@ -32,7 +34,10 @@ def document(report: Figures) -> str:
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>'
         f"{html.escape(report.name)}</title>"
     )
-    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
+    return (
+        "<!doctype html>\n<html"
+        f' lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
+    )
 
 
 def fragment(report: Figures) -> str:
@@ -44,10 +49,17 @@ def fragment(report: Figures) -> str:
         return "".join(f"<{tag}>{html.escape(row[column])}</{tag}>" for column in shown)
 
     marks = (' class="repeated"' if task.repeated else "" for task in report.tasks)
-    body = "\n".join(f"<tr{mark}>{cells('td', row)}</tr>" for mark, row in zip(marks, rows, strict=True))
-    cut = f"<p>The charts show the {_CHARTED_TASKS} largest shares.</p>" if len(rows) > _CHARTED_TASKS else ""
+    body = "\n".join(
+        f"<tr{mark}>{cells('td', row)}</tr>" for mark, row in zip(marks, rows, strict=True)
+    )
+    cut = ""
+    if len(rows) > _CHARTED_TASKS:
+        cut = f"<p>The charts show the {_CHARTED_TASKS} largest shares.</p>"
     # The browser draws the text, so it does not matter which glyphs Matplotlib's own font has.
-    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}), warnings.catch_warnings():
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         charts = "".join(_image(axes) for axes in _charts(report))
     return (
@@ -62,15 +74,25 @@ def _charts(report: Figures) -> Iterator[Axes]:
     rows = np.arange(len(tasks))
     total = sum(task.tokens or 0 for task in report.tasks) or 1
     axes = _axes("Natural size against share of tokens", tasks)
-    axes.barh(rows - 0.2, [(task.tokens or 0) / total for task in tasks], 0.4, color=_GREY, label="natural size")
-    axes.barh(rows + 0.2, [task.token_share for task in tasks], 0.4, color=_BLUE, label="share delivered")
+    axes.barh(
+        rows - 0.2,
+        [(task.tokens or 0) / total for task in tasks],
+        0.4,
+        color=_GREY,
+        label="natural size",
+    )
+    axes.barh(
+        rows + 0.2, [task.token_share for task in tasks], 0.4, color=_BLUE, label="share delivered"
+    )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="lower right", frameon=False)
     yield axes
     if report.budget:
         axes = _axes("Epochs seen", tasks)
         bars = axes.barh(
-            rows, [task.epochs or 0 for task in tasks], color=[_RED if t.repeated else _BLUE for t in tasks]
+            rows,
+            [task.epochs or 0 for task in tasks],
+            color=[_RED if t.repeated else _BLUE for t in tasks],
         )
         axes.bar_label(bars, fmt="{:,.1f}", padding=2, fontsize=8)
         axes.margins(x=0.1)
@@ -89,7 +111,10 @@ def _charts(report: Figures) -> Iterator[Axes]:
 def _axes(title: str, tasks: list[TaskFigures]) -> Axes:
     axes = Figure(figsize=(6, 1.2 + 0.2 * max(len(tasks), 6)), layout="constrained").subplots()
     axes.set_title(title, loc="left")
-    axes.set_yticks(range(len(tasks)), [task.name if len(task.name) <= 32 else "…" + task.name[-31:] for task in tasks])
+    axes.set_yticks(
+        range(len(tasks)),
+        [task.name if len(task.name) <= 32 else "…" + task.name[-31:] for task in tasks],
+    )
     axes.set_ylim(len(tasks) - 0.4, -0.6)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
@@ -99,4 +124,6 @@ def _image(axes: Axes) -> str:
     picture = io.BytesIO()
     axes.figure.savefig(picture, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
     data = base64.b64encode(picture.getvalue()).decode()
-    return f'<img alt="{html.escape(axes.get_title("left"))}" src="data:image/svg+xml;base64,{data}">'
+    return (
+        f'<img alt="{html.escape(axes.get_title("left"))}" src="data:image/svg+xml;base64,{data}">'
+    )

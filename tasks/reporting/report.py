@@ -41,9 +41,14 @@ class Report(Figures):
 
 
 def report(
-    mixture: str | TaskOrMixture, sequence_length: Mapping[str, int], budget: float | None = None, split: str = "train"
+    mixture: str | TaskOrMixture,
+    sequence_length: Mapping[str, int],
+    budget: float | None = None,
+    split: str = "train",
 ) -> Report:
-    """What training on a mixture or task will deliver. It reads stats, indexes, and at most a small sample.
+    """What training on a mixture or task will deliver.
+
+    It reads stats, indexes, and at most a small sample.
 
     Args:
         mixture: a task or mixture, or its name.
@@ -60,27 +65,38 @@ def report(
     deliveries = {task.name: planner.delivery(task.name) for task in plan.tasks}
     known = {name for delivery in deliveries.values() for name in delivery.lengths}
     if not sequence_length or not sequence_length.keys() <= known:
-        raise TaskcacheError(f"A report needs lengths for some of {sorted(known)}, but has {sequence_length!r}.")
+        raise TaskcacheError(
+            f"A report needs lengths for some of {sorted(known)}, but has {sequence_length!r}."
+        )
     drawn = _drawn(provider.name, planner, plan, budget)
-    totals = {unit: sum(count * deliveries[name].mean(unit) for name, count in drawn.items()) for unit in rates.UNITS}
+    totals = {
+        unit: sum(count * deliveries[name].mean(unit) for name, count in drawn.items())
+        for unit in rates.UNITS
+    }
     has_characters = (
-        all(delivery.characters is not None for delivery in deliveries.values()) and totals[rates.CHARACTERS]
+        all(delivery.characters is not None for delivery in deliveries.values())
+        and totals[rates.CHARACTERS]
     )
     figures = []
     for task in plan.tasks:
         delivery, count = deliveries[task.name], drawn[task.name]
         sizes, unknown = _cached(task, split)
         epochs = count / delivery.examples if budget and delivery.examples else None
-        bins = {name: np.log2(np.maximum(lengths, 1)).astype(int) for name, lengths in delivery.lengths.items()}
+        bins = {
+            name: np.log2(np.maximum(lengths, 1)).astype(int)
+            for name, lengths in delivery.lengths.items()
+        }
         figures.append(
             TaskFigures(
                 task.name,
                 *sizes,
                 example_share=count / totals[rates.EXAMPLES],
                 token_share=count * delivery.tokens / totals[rates.TOKENS],
-                character_share=count * delivery.mean(rates.CHARACTERS) / totals[rates.CHARACTERS]
-                if has_characters
-                else None,
+                character_share=(
+                    count * delivery.mean(rates.CHARACTERS) / totals[rates.CHARACTERS]
+                    if has_characters
+                    else None
+                ),
                 epochs=epochs,
                 trimmed_share=delivery.trimmed / max(delivery.tokens + delivery.trimmed, 1e-9),
                 trimmed_tokens=count * delivery.trimmed if budget else None,
@@ -89,17 +105,24 @@ def report(
                 lengths={name: np.bincount(which).tolist() for name, which in bins.items()},
             )
         )
-    fills = _fills([deliveries[f.name].lengths for f in figures], [f.example_share for f in figures], sequence_length)
+    fills = _fills(
+        [deliveries[f.name].lengths for f in figures],
+        [f.example_share for f in figures],
+        sequence_length,
+    )
     return Report(provider.name, split, dict(sequence_length), budget, figures, *fills)
 
 
 def _drawn(name: str, planner: Planner, plan: Plan, budget: float | None) -> dict[str, float]:
     """The examples that each task gives before the budget is spent."""
     if budget is None and len(plan.phases) > 1:
-        raise TaskcacheError(f"The shares of the Phases '{name}' depend on how long training is. Give a budget.")
+        raise TaskcacheError(
+            f"The shares of the Phases '{name}' depend on how long training is. Give a budget."
+        )
     left = budget or 1.0
     drawn: dict[str, float] = collections.defaultdict(float)
-    for phase, end in zip(plan.phases, [*(later.start for later in plan.phases[1:]), math.inf], strict=True):
+    ends = [*(later.start for later in plan.phases[1:]), math.inf]
+    for phase, end in zip(plan.phases, ends, strict=True):
         mean = planner.mean(phase.rates, rates.TOKENS, f"The report of '{name}'")
         examples = min(end - phase.start, max(left, 0) / mean)
         left -= examples * mean
@@ -108,7 +131,9 @@ def _drawn(name: str, planner: Planner, plan: Plan, budget: float | None) -> dic
     return drawn
 
 
-def _cached(task: TaskDescription, split: str) -> tuple[tuple[int | None, int | None, int | None], float | None]:
+def _cached(
+    task: TaskDescription, split: str
+) -> tuple[tuple[int | None, int | None, int | None], float | None]:
     try:
         cache = checks.require(task)
     except checks.NotCachedError:
@@ -116,14 +141,18 @@ def _cached(task: TaskDescription, split: str) -> tuple[tuple[int | None, int | 
     return stats.sizes(task.output_features, cache.stats(split)), cache.unknown_share(split)
 
 
-def _fills(lengths: list[dict[str, np.ndarray]], shares: list[float], widths: Mapping[str, int]) -> tuple[float, float]:
+def _fills(
+    lengths: list[dict[str, np.ndarray]], shares: list[float], widths: Mapping[str, int]
+) -> tuple[float, float]:
     """Packs and pads a sample of lengths, as a loader would."""
     drawn = []
     counts = np.diff(np.round(np.cumsum(shares) * _FILL_EXAMPLES), prepend=0).astype(int)
     for of_task, count in zip(lengths, counts, strict=True):
         some = next(iter(of_task.values()))
         picks = np.resize(randomness.permutation(len(some), "fill"), count)
-        drawn.append(np.stack([of_task.get(name, np.ones_like(some))[picks] for name in widths], axis=1))
+        drawn.append(
+            np.stack([of_task.get(name, np.ones_like(some))[picks] for name in widths], axis=1)
+        )
     sample = np.minimum(np.concatenate(drawn), list(widths.values()))
     rows = float(sample.sum() / sum(widths.values()))
     return rows / len(arrangement.packed(sample, list(widths.values()))), rows / len(sample)

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """Columns are right-aligned, apart from those in `left`. A column with no content is left out."""
+    """Columns are right-aligned, apart from those in `left`.
+
+    A column with no content is left out.
+    """
     shown = [column for column in range(len(header)) if any(row[column] for row in rows)]
     widths = {column: max(len(row[column]) for row in (header, *rows)) for column in shown}
     lines = (
-        "  ".join(row[c].ljust(widths[c]) if c in left else row[c].rjust(widths[c]) for c in shown).rstrip()
+        "  ".join(
+            row[c].ljust(widths[c]) if c in left else row[c].rjust(widths[c]) for c in shown
+        ).rstrip()
         for row in (header, *rows)
     )
     return "\n".join(lines)

@@ -45,7 +45,9 @@ class BadRows:
     def add(self, place: Callable[[], str], cause: str) -> None:
         """Reports one row. `place` gives "line 7" or the like, and may be slow."""
         if not self.skip:
-            raise TaskcacheError(f"{self.path}, {place()}: {cause}. To leave such rows out, give on_bad_row='skip'.")
+            raise TaskcacheError(
+                f"{self.path}, {place()}: {cause}. To leave such rows out, give on_bad_row='skip'."
+            )
         self.count += 1
 
 
@@ -71,7 +73,9 @@ class FileSource(Definition, seqio.DataSource):
     def _define_splits(self, files: Files) -> None:
         """Each subclass calls this when it is constructed."""
         if self.on_bad_row not in ("error", "skip"):
-            raise TaskcacheError(f"on_bad_row must be 'error' or 'skip', but is {self.on_bad_row!r}.")
+            raise TaskcacheError(
+                f"on_bad_row must be 'error' or 'skip', but is {self.on_bad_row!r}."
+            )
         if self.holdout_key is not None and not (self.holdout and self.holdout_key):
             raise TaskcacheError("holdout_key needs a holdout, and at least one feature.")
         self.globs = file_access.globs_by_split(files, self.folder)
@@ -151,7 +155,9 @@ class FileSource(Definition, seqio.DataSource):
         """The files in order, cut into pieces of about `size` bytes where their format allows."""
         return [piece for file in files for piece in self._cut(file, size)]
 
-    def read(self, split: str, piece: Piece, skipped: collections.Counter[str] | None = None) -> Iterator[Chunk]:
+    def read(
+        self, split: str, piece: Piece, skipped: collections.Counter[str] | None = None
+    ) -> Iterator[Chunk]:
         """A piece's examples. Skipped rows are added to `skipped`, by file, or else logged."""
         bad_rows = BadRows(piece.file.path, self.on_bad_row == "skip")
         for chunk in self._read(self._stored_in(split), piece, bad_rows):
@@ -228,4 +234,7 @@ def cut_bytes(file: File, size: int) -> list[Piece]:
     """Equal byte ranges of at most `size`."""
     count = max(1, -(-file.size // size))
     bounds = [file.size * i // count for i in range(count + 1)]
-    return [Piece(file, stop - start, (start, stop)) for start, stop in zip(bounds, bounds[1:], strict=False)]
+    return [
+        Piece(file, stop - start, (start, stop))
+        for start, stop in zip(bounds, bounds[1:], strict=False)
+    ]

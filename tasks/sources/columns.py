@@ -15,16 +15,25 @@ ColumnsArgument = Mapping[str, str] | Sequence[str] | None
 
 
 class Columns:
-    """By default the feature `targets` is the column `text`. A list of names gives each its own feature."""
+    """By default the feature `targets` is the column `text`.
+
+    A list of names gives each its own feature.
+    """
 
     def __init__(self, columns: ColumnsArgument) -> None:
         if isinstance(columns, list | tuple):
             columns = {name: name for name in columns}
         columns = {"targets": "text"} if columns is None else columns
-        if not isinstance(columns, Mapping) or not all(isinstance(v, str) and v for v in (*columns, *columns.values())):
-            raise TaskcacheError(f"columns must map features to column names, as {{'targets': 'text'}}: {columns!r}.")
+        if not isinstance(columns, Mapping) or not all(
+            isinstance(v, str) and v for v in (*columns, *columns.values())
+        ):
+            raise TaskcacheError(
+                f"columns must map features to column names, as {{'targets': 'text'}}: {columns!r}."
+            )
         self._templates = {feature: _template(text) for feature, text in sorted(columns.items())}
-        self.names = list(dict.fromkeys(name for parts in self._templates.values() for _, name in parts if name))
+        self.names = list(
+            dict.fromkeys(name for parts in self._templates.values() for _, name in parts if name)
+        )
         if not self.names:
             raise TaskcacheError(f"columns={columns!r} names no column.")
         self.schema = pa.schema(dict.fromkeys(self._templates, chunks.TEXT))
@@ -34,20 +43,32 @@ class Columns:
         count = len(cells[self.names[0]])
 
         def join(parts: list[Any]) -> pa.Array:
-            texts = [pa.scalar(part, chunks.TEXT) if isinstance(part, str) else part for part in [*parts, ""]]
+            texts = [
+                pa.scalar(part, chunks.TEXT) if isinstance(part, str) else part
+                for part in [*parts, ""]
+            ]
             joined = pc.binary_join_element_wise(*texts)
             return pa.repeat(joined, count) if isinstance(joined, pa.Scalar) else joined
 
-        return pa.record_batch(self.features({name: cells[name].cast(chunks.TEXT) for name in self.names}, join))
+        return pa.record_batch(
+            self.features({name: cells[name].cast(chunks.TEXT) for name in self.names}, join)
+        )
 
-    def features(self, cells: Mapping[str, Any], join: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    def features(
+        self, cells: Mapping[str, Any], join: Callable[[list[Any]], Any]
+    ) -> dict[str, Any]:
         """The features, where `join` concatenates cells and literal strings."""
         features = {}
         for feature, template in self._templates.items():
             parts = []
             for literal, name in template:
-                parts += [*([literal] if literal else []), *([cells[name]] if name else [])]
-            features[feature] = parts[0] if len(parts) == 1 and not isinstance(parts[0], str) else join(parts)
+                if literal:
+                    parts.append(literal)
+                if name:
+                    parts.append(cells[name])
+            features[feature] = (
+                parts[0] if len(parts) == 1 and not isinstance(parts[0], str) else join(parts)
+            )
         return features
 
 
@@ -58,14 +79,20 @@ def _template(text: str) -> list[tuple[str, str | None]]:
     try:
         parsed = list(string.Formatter().parse(text))
     except ValueError as error:
-        raise TaskcacheError(f"The format string {text!r} is not valid: {error}. Write a brace itself twice.") from None
+        raise TaskcacheError(
+            f"The format string {text!r} is not valid: {error}. Write a brace itself twice."
+        ) from None
     if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-        raise TaskcacheError(f"In the format string {text!r}, each pair of braces must hold just a column's name.")
+        raise TaskcacheError(
+            f"In the format string {text!r}, each pair of braces must hold just a column's name."
+        )
     return [(literal, name) for literal, name, _, _ in parsed]
 
 
 def follow(value: Any, name: str) -> Any:
-    """The part of nested dicts and lists that a dotted name such as "answers.text.0" means; KeyError if none."""
+    """The part of nested dicts and lists that a dotted name such as "answers.text.0" means;
+    KeyError if none.
+    """
     if isinstance(value, Mapping) and name in value:
         return value[name]
     head, dot, rest = name.partition(".")
@@ -88,7 +115,9 @@ def follow_column(table: pa.Table | Chunk, name: str) -> pa.Array:
             column = pc.struct_field(column, [part])
         elif part.isdecimal() and hasattr(column, "value_lengths"):
             long_enough = pc.greater(column.value_lengths(), int(part))
-            column = pc.list_element(pc.if_else(long_enough, column, pa.scalar(None, column.type)), int(part))
+            column = pc.list_element(
+                pc.if_else(long_enough, column, pa.scalar(None, column.type)), int(part)
+            )
         else:
             raise KeyError(part)
     return column

@@ -32,11 +32,15 @@ class InputType:
 
     def __post_init__(self) -> None:
         if self.kind != "text" and (not isinstance(self.size, numbers.Integral) or self.size < 1):
-            raise TaskcacheError(f"The size of {self.kind} must be a whole number, 1 or more, but is {self.size!r}.")
+            raise TaskcacheError(
+                f"The size of {self.kind} must be a whole number, 1 or more, but is {self.size!r}."
+            )
 
     @property
     def _innermost(self) -> int:
-        """The lists that one array stands for: NumPy checks a whole sequence of numbers or dense vectors at once."""
+        """The lists that one array stands for:
+        NumPy checks a whole sequence of numbers or dense vectors at once.
+        """
         return min(self.depth, 1) if self.kind in ("integer_value", "dense_vector") else 0
 
     def checked(self, value: Any, depth: int | None = None) -> Any:
@@ -63,10 +67,17 @@ class InputType:
         if self.kind == "sparse_binary_vector":
             return self._places(sorted(value) if isinstance(value, set | frozenset) else value)
         try:
-            pairs = [(place, number) for place, number in (value.items() if isinstance(value, Mapping) else value)]
+            pairs = [
+                (place, number)
+                for place, number in (value.items() if isinstance(value, Mapping) else value)
+            ]
         except (TypeError, ValueError):
-            raise BadValueError(f"must be a list of (place, value) pairs, but is {value!r:.60}") from None
-        return self._places([place for place, _ in pairs]), _floats([number for _, number in pairs], 1)
+            raise BadValueError(
+                f"must be a list of (place, value) pairs, but is {value!r:.60}"
+            ) from None
+        return self._places([place for place, _ in pairs]), _floats(
+            [number for _, number in pairs], 1
+        )
 
     def columns(self, name: str, values: Sequence[Any]) -> dict[str, pa.Array]:
         """The features of checked values."""
@@ -79,10 +90,17 @@ class InputType:
         id_type = np.int32 if self.size <= 2**31 else np.int64
         parts = {name: (values, np.float32 if self.kind == "dense_vector" else id_type)}
         if self.kind == "sparse_vector":
-            parts = {name: ([ids for ids, _ in values], id_type), name + VALUES: ([v for _, v in values], np.float32)}
+            parts = {
+                name: ([ids for ids, _ in values], id_type),
+                name + VALUES: ([v for _, v in values], np.float32),
+            }
         columns = {}
         for feature, (arrays, dtype) in parts.items():
-            flat = pa.array(np.concatenate([np.zeros(0, dtype), *(array.ravel() for array in arrays)], dtype=dtype))
+            flat = pa.array(
+                np.concatenate(
+                    [np.zeros(0, dtype), *(array.ravel() for array in arrays)], dtype=dtype
+                )
+            )
             is_scalar = self.kind == "integer_value" and not self.depth
             own = [] if is_scalar else [chunks.offsets_of([len(array) for array in arrays])]
             inner = [self.size] if self.kind == "dense_vector" and self.depth else []
@@ -93,7 +111,8 @@ class InputType:
         ids = _array(value, rank, "iub", "whole numbers" if rank else "a whole number")
         if ids.size and not 0 <= ids.min() <= ids.max() < self.size:
             raise BadValueError(
-                f"has the value {ids.min() if ids.min() < 0 else ids.max()}, outside 0 to {self.size - 1}"
+                f"has the value {ids.min() if ids.min() < 0 else ids.max()}, outside 0 to"
+                f" {self.size - 1}"
             )
         return ids.astype(np.int64)
 
@@ -113,7 +132,8 @@ def _array(value: Any, rank: int, kinds: str, wanted: str) -> np.ndarray:
     is_empty_list = rank and array.shape == (0,)
     if not is_empty_list and (array.ndim != rank or (array.size and array.dtype.kind not in kinds)):
         raise BadValueError(
-            f"must be {'a list of ' * bool(rank)}{'lists of ' * (rank - 1)}{wanted}, but is {value!r:.60}"
+            f"must be {'a list of ' * bool(rank)}{'lists of ' * (rank - 1)}{wanted}, but is"
+            f" {value!r:.60}"
         )
     return array
 

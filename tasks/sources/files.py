@@ -50,26 +50,37 @@ def globs_by_split(files: Files, folder: Path | None = None) -> dict[str, list[s
     result = {}
     for split, globs in (files if isinstance(files, Mapping) else {"train": files}).items():
         listed: Sequence[Any] = globs if isinstance(globs, list | tuple) else [globs]
-        if not listed or not all(isinstance(pattern, str | os.PathLike) and pattern for pattern in listed):
-            raise TaskcacheError(f"Split '{split}' needs a glob or a list of globs, but has {globs!r}.")
+        if not listed or not all(
+            isinstance(pattern, str | os.PathLike) and pattern for pattern in listed
+        ):
+            raise TaskcacheError(
+                f"Split '{split}' needs a glob or a list of globs, but has {globs!r}."
+            )
         result[str(split)] = [_within(folder, os.fspath(pattern)) for pattern in listed]
     if not result:
-        raise TaskcacheError("`files` names no split. Give a glob, or a dict such as {'train': 'data/*.txt'}.")
+        raise TaskcacheError(
+            "`files` names no split. Give a glob, or a dict such as {'train': 'data/*.txt'}."
+        )
     return result
 
 
 def _within(folder: Path | None, pattern: str) -> str:
-    return pattern if folder is None or "://" in pattern else os.path.join(glob.escape(os.fspath(folder)), pattern)
+    if folder is None or "://" in pattern:
+        return pattern
+    return os.path.join(glob.escape(os.fspath(folder)), pattern)
 
 
 def find(globs: Sequence[str]) -> list[File]:
     """The files that the globs match, each once, sorted within each glob."""
     found = []
     for pattern in globs:
-        matches = _find_remote(pattern) if "://" in pattern else _find_local(os.path.expanduser(pattern))
+        matches = (
+            _find_remote(pattern) if "://" in pattern else _find_local(os.path.expanduser(pattern))
+        )
         if not matches:
             where = "" if "://" in pattern or os.path.isabs(pattern) else f" in {os.getcwd()}"
-            hint = f" It is a folder: try '{os.path.join(pattern, '*')}'." if os.path.isdir(pattern) else ""
+            inside = os.path.join(pattern, "*")
+            hint = f" It is a folder: try '{inside}'." if os.path.isdir(pattern) else ""
             raise NoFilesError(f"No file matches '{pattern}'{where}.{hint}")
         found += sorted(matches, key=lambda file: file.path)
     return distinct(found)
@@ -87,7 +98,9 @@ def taken_by_wildcard(globs: Sequence[str], others: Sequence[str]) -> tuple[str,
 
     wildcards = [each for each in globs if _WILDCARD.search(each) and not os.path.isfile(each)]
     named = set().union(*map(locations, others if wildcards else ()))
-    shared = ((pattern, path) for pattern in wildcards for path in sorted(locations(pattern) & named))
+    shared = (
+        (pattern, path) for pattern in wildcards for path in sorted(locations(pattern) & named)
+    )
     return next(shared, None)
 
 
@@ -100,7 +113,10 @@ def _find_local(pattern: str) -> list[File]:
     paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
     with explained(pattern):
         stats = {path: os.stat(path) for path in paths if not os.path.isdir(path)}
-    return [File(path, stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}") for path, stat in stats.items()]
+    return [
+        File(path, stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
+        for path, stat in stats.items()
+    ]
 
 
 def _find_remote(pattern: str) -> list[File]:
@@ -110,7 +126,11 @@ def _find_remote(pattern: str) -> list[File]:
         matches: dict[str, dict[str, Any]] = filesystem.glob(path, detail=True)
     hidden_wanted = os.path.basename(path).startswith(".")
     return [
-        File(filesystem.unstrip_protocol(name), info["size"], str(info.get("ETag") or info.get("mtime") or ""))
+        File(
+            filesystem.unstrip_protocol(name),
+            info["size"],
+            str(info.get("ETag") or info.get("mtime") or ""),
+        )
         for name, info in matches.items()
         if info["type"] == "file" and (hidden_wanted or not os.path.basename(name).startswith("."))
     ]

@@ -23,17 +23,24 @@ def key_features(holdout_key: str | Sequence[str] | None, names: list[str]) -> l
     return sorted(asked or {"inputs", "targets"}.intersection(names) or names)
 
 
-def hash_ranges(holdout: Mapping[str, float] | None, globs: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+def hash_ranges(
+    holdout: Mapping[str, float] | None, globs: Mapping[str, Any]
+) -> dict[str, tuple[float, float]]:
     """The part of [0, 1) that each split takes of the training files."""
     if not holdout:
         return {}
-    if not isinstance(holdout, Mapping) or not all(isinstance(part, float) and part > 0 for part in holdout.values()):
-        raise TaskcacheError(f"holdout must map splits to fractions, as {{'validation': 0.01}}, but is {holdout!r}.")
+    if not isinstance(holdout, Mapping) or not all(
+        isinstance(part, float) and part > 0 for part in holdout.values()
+    ):
+        raise TaskcacheError(
+            f"holdout must map splits to fractions, as {{'validation': 0.01}}, but is {holdout!r}."
+        )
     if sum(holdout.values()) >= 1:
         raise TaskcacheError(f"holdout={holdout} leaves nothing for training.")
     if "train" not in globs or set(holdout) & set(globs):
         raise TaskcacheError(
-            f"holdout={holdout} must name new splits, to be cut from 'train'; `files` has {list(globs)}."
+            f"holdout={holdout} must name new splits, to be cut from 'train'; `files` has"
+            f" {list(globs)}."
         )
     # Sorted, so that the order in which they are written does not move examples between splits.
     names = sorted(holdout, reverse=True)
@@ -46,8 +53,11 @@ def hash_places(chunk: Chunk) -> np.ndarray:
 
     def mix(hashes: np.ndarray, name: str) -> np.ndarray:
         values = chunk.column(name).to_pylist()
-        texts = values if chunk.schema.field(name).type == chunks.TEXT else (repr(v).encode() for v in values)
-        return randomness.scramble(hashes + np.fromiter(map(zlib.crc32, texts), np.uint64, len(values)))
+        is_text = chunk.schema.field(name).type == chunks.TEXT
+        texts = values if is_text else [repr(value).encode() for value in values]
+        return randomness.scramble(
+            hashes + np.fromiter(map(zlib.crc32, texts), np.uint64, len(values))
+        )
 
     hashes = functools.reduce(mix, sorted(chunk.schema.names), np.ones(chunk.num_rows, np.uint64))
     return (hashes >> np.uint64(11)) / 2.0**53

@@ -31,7 +31,8 @@ class JsonLines(LineSource):
 
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
-        columns: `{feature: key or format string}`. A dotted name such as "answers.text.0" reaches inside.
+        columns: `{feature: key or format string}`. A dotted name such as "answers.text.0" reaches
+            inside.
         encoding: the files' encoding.
         folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
@@ -50,7 +51,9 @@ class JsonLines(LineSource):
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         for block in self._blocks(piece):
-            yield self._columns.chunk(self._at_once(block.data) or self._line_by_line(block, bad_rows))
+            yield self._columns.chunk(
+                self._at_once(block.data) or self._line_by_line(block, bad_rows)
+            )
 
     def _at_once(self, data: bytes) -> dict[str, pa.Array] | None:
         """Arrow's parse, if every line is flawless and typed like the first."""
@@ -70,7 +73,11 @@ class JsonLines(LineSource):
                 column.validate(full=True)
                 if column.null_count or len(column) != len(rows):
                     return None
-                if pa.types.is_integer(column.type) and b"-0" in data and pc.any(pc.equal(column, 0)).as_py():
+                if (
+                    pa.types.is_integer(column.type)
+                    and b"-0" in data
+                    and pc.any(pc.equal(column, 0)).as_py()
+                ):
                     return None
         except (ValueError, LookupError, RecursionError, pa.ArrowException):
             return None
@@ -84,7 +91,10 @@ class JsonLines(LineSource):
                     rows.append(self._cells(row))
             except _BadLineError as error:
                 bad_rows.add(block.place(index), str(error))
-        return {name: pa.array([row[i] for row in rows], chunks.TEXT) for i, name in enumerate(self._columns.names)}
+        return {
+            name: pa.array([row[i] for row in rows], chunks.TEXT)
+            for i, name in enumerate(self._columns.names)
+        }
 
     def _cells(self, row: bytes) -> list[bytes]:
         try:
@@ -92,11 +102,15 @@ class JsonLines(LineSource):
         except UnicodeDecodeError:
             raise _BadLineError(lines.undecodable(self.encoding)) from None
         except json.JSONDecodeError as error:
-            raise _BadLineError(f"the line is not one JSON value ({error.msg}: character {error.colno})") from None
+            raise _BadLineError(
+                f"the line is not one JSON value ({error.msg}: character {error.colno})"
+            ) from None
         except RecursionError:
             raise _BadLineError("the JSON is nested too deeply") from None
         if not isinstance(record, dict):
-            raise _BadLineError("the line is not a JSON object; JSON Lines has one object on each line")
+            raise _BadLineError(
+                "the line is not a JSON object; JSON Lines has one object on each line"
+            )
         return [_text(record, name) for name in self._columns.names]
 
 
@@ -109,23 +123,31 @@ def _text(record: dict[str, Any], name: str) -> bytes:
         value = follow(record, name)
     except KeyError:
         match = nearest(name, record)
-        hint = "; columns= says which keys to read" + (f", and you may mean '{match}'" if match else "")
+        hint = "; columns= says which keys to read" + (
+            f", and you may mean '{match}'" if match else ""
+        )
         raise _BadLineError(f"there is no key '{name}' among {list(record)[:20]}{hint}") from None
     if value is None:
         raise _BadLineError(f"'{name}' is null")
     if isinstance(value, dict | list):
         inside = next(iter(value), "key") if isinstance(value, dict) else 0
         raise _BadLineError(
-            f"'{name}' is not text but a {type(value).__name__}; name a part of it, as '{name}.{inside}'"
+            f"'{name}' is not text but a {type(value).__name__}; name a part of it, as"
+            f" '{name}.{inside}'"
         )
     try:
         return json.dumps(value).encode() if isinstance(value, bool) else value.encode()
     except UnicodeEncodeError:
-        raise _BadLineError(f"'{name}' holds half of a surrogate pair, which is not Unicode text") from None
+        raise _BadLineError(
+            f"'{name}' holds half of a surrogate pair, which is not Unicode text"
+        ) from None
 
 
 def _type_of(value: Any, names: list[str]) -> pa.DataType:
-    """The Arrow type of the named parts of a value. KeyError for what Arrow would not give as it is written."""
+    """The Arrow type of the named parts of a value.
+
+    KeyError for what Arrow would not give as it is written.
+    """
     if isinstance(value, list):
         return pa.list_(_type_of(value[0], [name.partition(".")[2] for name in names]))
     if not isinstance(value, dict):

@@ -21,12 +21,19 @@ def paths_by_label(source: FileSource) -> dict[str, dict[str, str]]:
                 name = label(pattern, file.path)
                 other = paths.setdefault(name, {}).setdefault(split, file.path)
                 if other != file.path:
-                    raise TaskcacheError(f"'{other}' and '{file.path}' would both be named '{name}'. Rename one.")
-    return {name: {split: glob.escape(path) for split, path in by_split.items()} for name, by_split in paths.items()}
+                    raise TaskcacheError(
+                        f"'{other}' and '{file.path}' would both be named '{name}'. Rename one."
+                    )
+    return {
+        name: {split: glob.escape(path) for split, path in by_split.items()}
+        for name, by_split in paths.items()
+    }
 
 
 def label(pattern: str, path: str) -> str:
-    """What the wildcards matched, or else the file's name, in characters that a gin scope may hold."""
+    """What the wildcards matched, or else the file's name,
+    in characters that a gin scope may hold.
+    """
     masked = _ESCAPED.sub("_", os.path.expanduser(pattern).split("://")[-1])
     path = path.split("://")[-1]
     wildcards = list(_WILDCARD.finditer(masked)) if path != masked else []

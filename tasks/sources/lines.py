@@ -27,11 +27,14 @@ _QUOTED = re.compile(rb'"[^"]*+"?')
 _NOT_UTF8 = {
     re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"): "is UTF-32: give encoding='utf-32'",
     re.compile(rb"\xff\xfe|\xfe\xff"): "is UTF-16: give encoding='utf-16'",
-    re.compile(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]"): "looks like UTF-16: give encoding='utf-16-le' or 'utf-16-be'",
+    re.compile(
+        rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]"
+    ): "looks like UTF-16: give encoding='utf-16-le' or 'utf-16-be'",
     re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd"): "is compressed: end its name with .gz or .zst",
     re.compile(rb"PK\x03\x04|\xfd7zX"): "is an archive or a workbook, not text",
 }
-# Undecodable bytes become bytes that are not UTF-8, so that one check finds the line for every encoding.
+# Undecodable bytes become bytes that are not UTF-8,
+# so that one check finds the line for every encoding.
 codecs.register_error("taskcache", lambda error: ("\udcff", error.end))
 
 
@@ -40,7 +43,9 @@ class Block:
     """Whole lines. Every line end is \\n, and the file's last line may lack one."""
 
     data: bytes
-    first_line: Callable[[], int]  # Counted from 1. It may read the file, so it is for errors alone.
+    first_line: Callable[
+        [], int
+    ]  # Counted from 1. It may read the file, so it is for errors alone.
 
     @property
     def held_lone_cr(self) -> bool:
@@ -57,14 +62,18 @@ def canonical(encoding: str) -> str:
     try:
         name = codecs.lookup(encoding).name
     except LookupError:
-        raise TaskcacheError(f"Unknown encoding '{encoding}'. Give one of Python's, such as 'cp1252'.") from None
+        raise TaskcacheError(
+            f"Unknown encoding '{encoding}'. Give one of Python's, such as 'cp1252'."
+        ) from None
     return "utf-8" if name == "utf-8-sig" else name
 
 
 def too_long(path: str, line: int | None = None) -> TaskcacheError:
     """The error for an example over the limit."""
     where = f"{path}, line {line}" if line else path
-    return TaskcacheError(f"{where}: an example is larger than the limit of {MAX_EXAMPLE_BYTES >> 20} MiB. Split it.")
+    return TaskcacheError(
+        f"{where}: an example is larger than the limit of {MAX_EXAMPLE_BYTES >> 20} MiB. Split it."
+    )
 
 
 def decodes(data: bytes) -> bool:
@@ -77,7 +86,10 @@ def decodes(data: bytes) -> bool:
 
 def undecodable(encoding: str) -> str:
     """The cause to give for a row that `decodes` refused."""
-    return f"the bytes are not valid {encoding}; if the file has another encoding, name it with encoding="
+    return (
+        f"the bytes are not valid {encoding}; if the file has another encoding, name it with"
+        " encoding="
+    )
 
 
 def whole(file: File, encoding: str, has_quotes: bool = False) -> Iterator[Block]:
@@ -134,7 +146,10 @@ def _uses_cr(file: File) -> bool:
 
 
 def _with_line_end(parts: Iterator[bytes], has_quotes: bool) -> tuple[bool, Iterator[bytes]]:
-    """Whether CR ends a file's lines, and its parts again. A first LF past the limit is not seen."""
+    """Whether CR ends a file's lines, and its parts again.
+
+    A first LF past the limit is not seen.
+    """
     seen: list[bytes] = []
     has_cr, is_in_quotes = False, False
     for data in parts:
@@ -207,7 +222,9 @@ def _as_utf8(file: File, encoding: str) -> Iterator[bytes]:
         yield from parts
         return
     if first.startswith(codecs.BOM_UTF8):
-        raise TaskcacheError(f"{file.path}, line 1: the file begins with UTF-8's mark, but encoding='{encoding}'.")
+        raise TaskcacheError(
+            f"{file.path}, line 1: the file begins with UTF-8's mark, but encoding='{encoding}'."
+        )
     texts = codecs.iterdecode(itertools.chain([first], parts), encoding, "taskcache")
     with files.explained(file.path):
         for index, text in enumerate(texts):

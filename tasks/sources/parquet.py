@@ -30,7 +30,8 @@ class Parquet(FileSource):
 
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
-        columns: `{feature: column or format string}`. A dotted name such as "answers.text.0" reaches inside.
+        columns: `{feature: column or format string}`. A dotted name such as "answers.text.0"
+            reaches inside.
         folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
@@ -52,24 +53,34 @@ class Parquet(FileSource):
             count = parquet.num_row_groups
         step = max(1, size * count // file.size)
         spans = [(start, min(start + step, count)) for start in range(0, count, step)]
-        return [Piece(file, file.size * (stop - start) // count, (start, stop)) for start, stop in spans]
+        return [
+            Piece(file, file.size * (stop - start) // count, (start, stop)) for start, stop in spans
+        ]
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         path = piece.file.path
         with _opened(piece.file) as parquet:
             present = parquet.schema_arrow.names
             wanted = list(
-                dict.fromkeys(name if name in present else name.split(".")[0] for name in self._columns.names)
+                dict.fromkeys(
+                    name if name in present else name.split(".")[0] for name in self._columns.names
+                )
             )
             for name in wanted:
                 if name not in present:
-                    raise TaskcacheError(f"{path} has no column '{name}', only {present}.{suggestion(name, present)}")
+                    raise TaskcacheError(
+                        f"{path} has no column '{name}', only {present}.{suggestion(name, present)}"
+                    )
             start, stop = piece.span or (0, parquet.num_row_groups)
             row = sum(parquet.metadata.row_group(number).num_rows for number in range(start))
             for number in range(start, stop):
                 group = parquet.metadata.row_group(number)
                 stored = (group.column(index) for index in range(group.num_columns))
-                size = sum(c.total_uncompressed_size for c in stored if c.path_in_schema.split(".")[0] in wanted)
+                size = sum(
+                    c.total_uncompressed_size
+                    for c in stored
+                    if c.path_in_schema.split(".")[0] in wanted
+                )
                 if size > 2 * lines.MAX_EXAMPLE_BYTES * max(1, group.num_rows):
                     raise lines.too_long(path)
                 rows = min(max(1, lines.BLOCK_BYTES * group.num_rows // max(size, 1)), 4096)
@@ -86,7 +97,9 @@ class Parquet(FileSource):
             if column.null_count or not chunks.is_utf8(column):
                 for index, text in enumerate(column.to_pylist()):
                     if text is None or not lines.decodes(text):
-                        causes.setdefault(index, f"'{name}' is {'null' if text is None else 'not valid UTF-8'}")
+                        causes.setdefault(
+                            index, f"'{name}' is {'null' if text is None else 'not valid UTF-8'}"
+                        )
         for index, cause in sorted(causes.items()):
             bad_rows.add(functools.partial("row {}".format, first_row + index + 1), cause)
         if causes:
@@ -100,11 +113,14 @@ def _texts(path: str, batch: Chunk, name: str) -> pa.Array:
         column = follow_column(batch, name)
     except KeyError as error:
         kind = batch.schema.field(name.split(".")[0]).type
-        raise TaskcacheError(f"{path} has no column '{name}': {kind} has no part {error}.") from None
+        raise TaskcacheError(
+            f"{path} has no column '{name}': {kind} has no part {error}."
+        ) from None
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     if pa.types.is_nested(column.type):
         raise TaskcacheError(
-            f"{path}: '{name}' is {column.type}, not text. Name a part of it, as '{name}.0' or '{name}.KEY'."
+            f"{path}: '{name}' is {column.type}, not text. Name a part of it, as '{name}.0' or"
+            f" '{name}.KEY'."
         )
     is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
     return (column if is_bytes else column.cast(pa.large_string())).cast(chunks.TEXT)
@@ -116,6 +132,9 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         raw = stack.enter_context(file_access.opened(file.path))
         stack.enter_context(file_access.explained(file.path))
         if file.compression:  # Parquet is read from its end, and a compressed stream cannot seek.
-            compressed, raw = pa.input_stream(raw, file.compression), stack.enter_context(tempfile.TemporaryFile())
+            compressed, raw = (
+                pa.input_stream(raw, file.compression),
+                stack.enter_context(tempfile.TemporaryFile()),
+            )
             shutil.copyfileobj(compressed, raw)
         yield pq.ParquetFile(raw, buffer_size=lines.BLOCK_BYTES, pre_buffer=False)

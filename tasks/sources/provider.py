@@ -20,9 +20,9 @@ from tasks.core.splits import is_training
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.sources import files as file_access
-from tasks.sources import lines
+from tasks.sources import lines, provider_rows
 from tasks.sources.base import BadRows, FileSource, Piece
-from tasks.sources.fields import VALUES, BadValueError, InputType
+from tasks.sources.fields import BadValueError
 from tasks.sources.files import Files
 
 _CHUNK_ROWS = 512
@@ -53,24 +53,34 @@ def provider(
     pool_size: int | None = None,
     keep_in_memory: bool = False,
 ) -> Callable[[Callable[..., Iterator[Any]]], Generator]:
-    """Declares a generator `function(settings, file_name)` of dicts, tuples in declared order, or single values.
+    """Declares a generator `function(settings, file_name)` of dicts, tuples in declared order,
+    or single values.
 
     Args:
-        input_types: `{field: type}` from `tasks.input_types`. A list names its fields `field_0`, `field_1`, ...
+        input_types: `{field: type}` from `tasks.input_types`. A list names its fields `field_0`,
+            `field_1`, ...
         init_hook: `init_hook(settings, file_list, is_train, **args)`, run once for each split and
             process. It may set `settings.input_types`, and anything that the generator needs.
-        should_shuffle: uncached, whether a caller's `shuffle=True` is heeded. By default, for training splits.
-        pool_size: uncached, how many examples (not tokens) are shuffled together. By default, some megabytes.
+        should_shuffle: uncached, whether a caller's `shuffle=True` is heeded. By default, for
+            training splits.
+        pool_size: uncached, how many examples (not tokens) are shuffled together. By default, some
+            megabytes.
         keep_in_memory: uncached, whether later passes reuse the first one's examples.
     """
     if callable(input_types):
         raise TaskcacheError("Write @tasks.provider(input_types=...), with its arguments.")
     if input_types is None and init_hook is None:
-        raise TaskcacheError("A provider needs input_types, or an init_hook that sets settings.input_types.")
+        raise TaskcacheError(
+            "A provider needs input_types, or an init_hook that sets settings.input_types."
+        )
     if pool_size is not None and (not isinstance(pool_size, int) or pool_size < 1):
-        raise TaskcacheError(f"pool_size must be a number of examples, 1 or more, but is {pool_size!r}.")
-    declared = None if input_types is None else _named(input_types)
-    return lambda function: Generator(function, declared, init_hook, should_shuffle, pool_size, keep_in_memory)
+        raise TaskcacheError(
+            f"pool_size must be a number of examples, 1 or more, but is {pool_size!r}."
+        )
+    declared = None if input_types is None else provider_rows.named_types(input_types)
+    return lambda function: Generator(
+        function, declared, init_hook, should_shuffle, pool_size, keep_in_memory
+    )
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -81,8 +91,10 @@ class Provider(FileSource):
     Args:
         generator: the provider, or its name as "module.name"; or `{split: either}`.
         files: `{split: glob or list of globs}`; a bare glob means "train".
-        args: keywords for `init_hook`, which are also attributes of `settings`; or `{split: keywords}`.
-        file_list: like `files`, but each names a text file with one path on each line, relative to that file.
+        args: keywords for `init_hook`, which are also attributes of `settings`; or `{split:
+            keywords}`.
+        file_list: like `files`, but each names a text file with one path on each line, relative to
+            that file.
         folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
 
@@ -111,20 +123,33 @@ class Provider(FileSource):
     @property
     def settings(self) -> dict[str, Any]:
         generators = {split: self._generator(split) for split in sorted(self.globs)}
-        code = {split: [g.function, g.init_hook, g.input_types, self._args[split]] for split, g in generators.items()}
+        code = {
+            split: [g.function, g.init_hook, g.input_types, self._args[split]]
+            for split, g in generators.items()
+        }
         return {
             "generator": code,
-            **{k: v for k, v in self.arguments.items() if k in ("holdout", "holdout_key", "on_bad_row")},
+            **{
+                k: v
+                for k, v in self.arguments.items()
+                if k in ("holdout", "holdout_key", "on_bad_row")
+            },
         }
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
         split = "train" if "train" in self.globs else next(iter(self.globs))
-        return _chunk(self._generator(split).input_types or self._prepared(split).input_types, []).schema
+        return provider_rows.chunk_of(
+            self._generator(split).input_types or self._prepared(split).input_types, []
+        ).schema
 
     def _over(self, files: Mapping[str, str]) -> Self:
-        generators, args = ({split: given[split] for split in files} for given in (self._generators, self._args))
-        return self.replace(generator=generators, files=files, args=args, file_list=None, folder=None)
+        generators, args = (
+            {split: given[split] for split in files} for given in (self._generators, self._args)
+        )
+        return self.replace(
+            generator=generators, files=files, args=args, file_list=None, folder=None
+        )
 
     def shuffles(self, split: str, asked: bool) -> bool:
         wanted = self._generator(self._stored_in(split)).should_shuffle
@@ -138,13 +163,19 @@ class Provider(FileSource):
             return self.globs_of(split)
         paths = []
         for file in file_access.find(self.globs_of(split)):
-            names = [line.strip() for block in lines.whole(file, "utf-8") for line in block.data.split(b"\n")]
+            names = [
+                line.strip()
+                for block in lines.whole(file, "utf-8")
+                for line in block.data.split(b"\n")
+            ]
             paths += [_beside(file.path, os.fsdecode(name)) for name in names if name]
         if not paths:
             raise file_access.NoFilesError(f"The file list {self.globs_of(split)} names no file.")
         return paths
 
-    def read(self, split: str, piece: Piece, skipped: collections.Counter[str] | None = None) -> Iterator[Chunk]:
+    def read(
+        self, split: str, piece: Piece, skipped: collections.Counter[str] | None = None
+    ) -> Iterator[Chunk]:
         # The tool, which counts what is skipped, reads each file once.
         if skipped is not None or not self._generator(self._stored_in(split)).keep_in_memory:
             return super().read(split, piece, skipped)
@@ -158,9 +189,13 @@ class Provider(FileSource):
             try:
                 generator = pkgutil.resolve_name(generator)
             except (ImportError, AttributeError, ValueError) as error:
-                raise TaskcacheError(f"Cannot find the provider '{generator}', as 'module.name': {error}") from None
+                raise TaskcacheError(
+                    f"Cannot find the provider '{generator}', as 'module.name': {error}"
+                ) from None
         if not isinstance(generator, Generator):
-            raise TaskcacheError(f"{generator!r} is not a provider. Decorate it with @tasks.provider(...).")
+            raise TaskcacheError(
+                f"{generator!r} is not a provider. Decorate it with @tasks.provider(...)."
+            )
         return generator
 
     def _prepared(self, split: str) -> types.SimpleNamespace:
@@ -168,11 +203,13 @@ class Provider(FileSource):
             if split not in self._settings:
                 generator, args = self._generator(split), self._args[split]
                 known = {"file_list": self.list_shards(split), "is_train": is_training(split)}
-                settings = types.SimpleNamespace(**{**args, **known, "input_types": generator.input_types})
+                settings = types.SimpleNamespace(
+                    **{**args, **known, "input_types": generator.input_types}
+                )
                 if generator.init_hook:
                     with gin.config_scope(self.gin_scope):
                         generator.init_hook(settings, **known, **args)
-                settings.input_types = _named(settings.input_types)
+                settings.input_types = provider_rows.named_types(settings.input_types)
                 self._settings[split] = settings
             return self._settings[split]
 
@@ -185,35 +222,40 @@ class Provider(FileSource):
 
         if not self.gin_scope:
             return samples
-        return itertools.takewhile(lambda sample: sample is not end, (scoped() for _ in itertools.count()))
+        return itertools.takewhile(
+            lambda sample: sample is not end, (scoped() for _ in itertools.count())
+        )
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
         settings = self._prepared(split)
         fields = settings.input_types
-        if (schema := _chunk(fields, []).schema) != self.schema:
+        if (schema := provider_rows.chunk_of(fields, []).schema) != self.schema:
             raise TaskcacheError(
-                f"The fields of the split '{split}' are not those declared:\n{schema}\nagainst\n{self.schema}"
+                f"The fields of the split '{split}' are not those"
+                f" declared:\n{schema}\nagainst\n{self.schema}"
             )
         rows, held, number = [], 0, 0
         try:
             for number, sample in enumerate(self._samples(split, settings, piece.file.path), 1):
                 try:
-                    rows.append(_row(fields, sample))
+                    rows.append(provider_rows.checked_row(fields, sample))
                 except BadValueError as error:
                     bad_rows.add(f"row {number}".__str__, str(error))
                     continue
-                size = sum(map(_bytes, rows[-1]))
+                size = sum(map(provider_rows.size_in_bytes, rows[-1]))
                 if size > lines.MAX_EXAMPLE_BYTES:
                     raise lines.too_long(f"{piece.file.path}, row {number}")
                 held += size
                 if len(rows) >= _CHUNK_ROWS or held >= lines.BLOCK_BYTES:
-                    yield _chunk(fields, rows)
+                    yield provider_rows.chunk_of(fields, rows)
                     rows, held = [], 0
         except Exception as error:
             if not isinstance(error, TaskcacheError):
-                error.add_note(f"The provider had yielded {number} rows of the file {piece.file.path}.")
+                error.add_note(
+                    f"The provider had yielded {number} rows of the file {piece.file.path}."
+                )
             raise
-        yield _chunk(fields, rows)
+        yield provider_rows.chunk_of(fields, rows)
 
 
 def _generators_by_split(generator: Any, splits: list[str]) -> Mapping[str, Generator | str]:
@@ -228,75 +270,12 @@ def _args_by_split(args: Mapping[str, Any], splits: list[str]) -> dict[str, dict
     if not any(name in splits and isinstance(value, Mapping) for name, value in args.items()):
         return {split: dict(args) for split in splits}
     if not args.keys() <= set(splits):
-        raise TaskcacheError(f"args has the keys {list(args)}. Give keywords, or keywords for each of {splits}.")
+        raise TaskcacheError(
+            f"args has the keys {list(args)}. Give keywords, or keywords for each of {splits}."
+        )
     return {split: dict(args.get(split, {})) for split in splits}
 
 
 def _beside(list_path: str, name: str) -> str:
     path = name if "://" in name else os.path.join(os.path.dirname(list_path), name)
     return glob.escape(path)
-
-
-def _named(input_types: Any) -> dict[str, InputType]:
-    if isinstance(input_types, list | tuple):
-        input_types = {f"field_{index}": kind for index, kind in enumerate(input_types)}
-    if (
-        not isinstance(input_types, Mapping)
-        or not input_types
-        or not all(isinstance(k, InputType) for k in input_types.values())
-    ):
-        raise TaskcacheError(
-            f"input_types must map fields to types such as input_types.text(), but is {input_types!r}."
-        )
-    for name, kind in input_types.items():
-        if kind.kind == "sparse_vector" and name + VALUES in input_types:
-            raise TaskcacheError(
-                f"The field '{name + VALUES}' has the name that the values of '{name}' get. Rename it."
-            )
-    return dict(input_types)
-
-
-def _row(fields: Mapping[str, InputType], sample: Any) -> list[Any]:
-    if isinstance(sample, Mapping) and (len(fields) > 1 or any(isinstance(key, str) for key in sample)):
-        if sample.keys() != fields.keys():
-            name = next(iter((fields.keys() - sample.keys()) or (sample.keys() - fields.keys())))
-            raise BadValueError(f"the field '{name}' is {'missing' if name in fields else 'not declared'}")
-        sample = [sample[name] for name in fields]
-    elif len(fields) == 1:
-        (kind,) = fields.values()
-        # A tuple of one is the row, unless it fits the type as it is, as (7,) does a sequence.
-        sample = sample if isinstance(sample, tuple) and len(sample) == 1 and not _fits(kind, sample) else [sample]
-    elif not isinstance(sample, list | tuple) or len(sample) != len(fields):
-        raise BadValueError(f"a row must have the {len(fields)} fields {list(fields)}, but is {sample!r:.60}")
-    row = []
-    for (name, kind), value in zip(fields.items(), sample, strict=True):
-        try:
-            row.append(kind.checked(value))
-        except BadValueError as error:
-            raise BadValueError(f"the field '{name}' {error}") from None
-    return row
-
-
-def _fits(kind: InputType, value: Any) -> bool:
-    try:
-        kind.checked(value)
-    except BadValueError:
-        return False
-    return True
-
-
-def _bytes(value: Any) -> int:
-    return (
-        sum(map(_bytes, value))
-        if isinstance(value, list | tuple)
-        else len(value)
-        if isinstance(value, bytes)
-        else 4 * value.size
-    )
-
-
-def _chunk(fields: Mapping[str, InputType], rows: list[list[Any]]) -> Chunk:
-    columns: dict[str, pa.Array] = {}
-    for index, (name, kind) in enumerate(fields.items()):
-        columns |= kind.columns(name, [row[index] for row in rows])
-    return pa.record_batch(dict(sorted(columns.items())))

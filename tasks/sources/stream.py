@@ -9,7 +9,9 @@ from tasks.core.chunks import Chunk
 class PieceStream:
     """The state is `[piece, examples taken of it]`. Resuming reads that piece from its start."""
 
-    def __init__(self, pieces: Sequence[Any], read: Callable[[Any], Iterator[Chunk]], state: list[int] | None) -> None:
+    def __init__(
+        self, pieces: Sequence[Any], read: Callable[[Any], Iterator[Chunk]], state: list[int] | None
+    ) -> None:
         self._state = state or [0, 0]
         self._chunks = self._read_from(pieces, read, *self._state)
         self._rest: Chunk | None = None

@@ -35,7 +35,8 @@ class Table(FileSource):
         columns: `{feature: column or format string}`. Case and spaces in the header do not matter.
         names: the names of all columns, for files without a header.
         delimiter: by default whichever of comma, tab and semicolon gives the columns.
-        quoted: whether quotes enclose cells as in CSV. By default they do, except in a TSV that shows otherwise.
+        quoted: whether quotes enclose cells as in CSV. By default they do, except in a TSV that
+            shows otherwise.
         encoding: the files' encoding.
         folder, holdout, holdout_key, on_bad_row: as for every `FileSource`.
     """
@@ -76,7 +77,10 @@ class Table(FileSource):
         head = start.decode(errors="replace").replace("\r", " ")
         layout = table_layout.find(path, head, self._columns.names, self.names, self.delimiter)
         rows = _Rows(self, path, layout, bad_rows, first.first_line() + layout.header_lines)
-        held, attempted = [b"".join(start.split(b"\n", layout.header_lines)[layout.header_lines :])], 0
+        held, attempted = (
+            [b"".join(start.split(b"\n", layout.header_lines)[layout.header_lines :])],
+            0,
+        )
         for data in blocks:
             # An open quote waits for twice as much text each time, so that the work stays linear.
             if (size := sum(map(len, held))) >= 2 * attempted or size > lines.MAX_EXAMPLE_BYTES:
@@ -90,12 +94,18 @@ class Table(FileSource):
 class _Rows:
     """Parses one file's rows, a block at a time."""
 
-    def __init__(self, table: Table, path: str, layout: Layout, bad_rows: BadRows, first_line: int) -> None:
+    def __init__(
+        self, table: Table, path: str, layout: Layout, bad_rows: BadRows, first_line: int
+    ) -> None:
         self._table, self._path, self._layout, self._bad_rows = table, path, layout, bad_rows
         self._line = first_line
-        is_tsv = layout.delimiter == "\t" or (layout.delimiter == table_layout.NO_DELIMITER and ".tsv" in path.lower())
+        is_tsv = layout.delimiter == "\t" or (
+            layout.delimiter == table_layout.NO_DELIMITER and ".tsv" in path.lower()
+        )
         self._guards_rows = is_tsv and table.quoted is None
-        self._quoted = table.quoted if table.quoted is not None else (not is_tsv or layout.quoted_header or None)
+        self._quoted = table.quoted  # None until a cell tells.
+        if self._quoted is None and (not is_tsv or layout.quoted_header):
+            self._quoted = True
         delimiter = f"\\x{ord(layout.delimiter):02x}"
         # Arrow would accept `"a"b` and a quote left open, so it gets only blocks without them.
         inside = '(?:[^"\\n]|"")*|(?:[^"\\t]|"")*' if self._guards_rows else '(?:[^"]|"")*'
@@ -105,7 +115,9 @@ class _Rows:
     def parse(self, data: bytes, last: bool) -> tuple[dict[str, pa.Array], bytes]:
         """The wanted columns of the whole rows in `data`, and what remains of it."""
         if self._quoted is None and b'"' in data:
-            self._quoted = table_layout.uses_quoting(data.decode(errors="replace"), self._layout.width)
+            self._quoted = table_layout.uses_quoting(
+                data.decode(errors="replace"), self._layout.width
+            )
         end = len(data)
         if self._quoted and not last and data.count(b'"') % 2:
             opening = _last_quoted_start(data, self._layout.delimiter.encode())
@@ -115,7 +127,9 @@ class _Rows:
             columns, end = self._row_by_row(data, last)
         self._line += data.count(b"\n", 0, end)
         if len(data) - end > lines.MAX_EXAMPLE_BYTES:
-            raise TaskcacheError(f"{lines.too_long(self._path, self._line)} A quote may have been left open.")
+            raise TaskcacheError(
+                f"{lines.too_long(self._path, self._line)} A quote may have been left open."
+            )
         return dict(zip(self._table.column_names, columns, strict=True)), data[end:]
 
     def _at_once(self, data: bytes) -> list[pa.Array] | None:
@@ -137,11 +151,17 @@ class _Rows:
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                pyarrow.csv.ParseOptions(
-                    delimiter=layout.delimiter, quote_char='"' if self._quoted else False, newlines_in_values=True
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=names
                 ),
-                pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())),
+                pyarrow.csv.ParseOptions(
+                    delimiter=layout.delimiter,
+                    quote_char='"' if self._quoted else False,
+                    newlines_in_values=True,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
+                ),
             )
         except pa.ArrowInvalid:
             return None
@@ -152,15 +172,22 @@ class _Rows:
             is_short = pc.less_equal(pc.binary_length(column), len(name.encode()) + 8)
             is_odd = is_short if is_odd is None else pc.and_(is_odd, is_short)
         odd = pa.record_batch(columns, names).filter(is_odd)
-        if any(map(self._is_filler, zip(*(column.to_pylist() for column in odd.columns), strict=True))):
+        odd_rows = zip(*(column.to_pylist() for column in odd.columns), strict=True)
+        if any(map(self._is_filler, odd_rows)):
             return None
         return [columns[place] for place in layout.places]
 
     def _is_filler(self, cells: Sequence[str]) -> bool:
         """A row without text, or the header again, as where files were joined."""
         header = self._layout.header
-        if len(header) > 1 and len(cells) == len(header) and cells[0].strip().casefold()[:1] == header[0][:1]:
-            return [*map(table_layout.normalized_name, cells)] == header or not "".join(cells).strip()
+        if (
+            len(header) > 1
+            and len(cells) == len(header)
+            and cells[0].strip().casefold()[:1] == header[0][:1]
+        ):
+            return [*map(table_layout.normalized_name, cells)] == header or not "".join(
+                cells
+            ).strip()
         return not "".join(cells).strip()
 
     def _row_by_row(self, data: bytes, last: bool) -> tuple[list[pa.Array], int]:
@@ -191,10 +218,16 @@ class _Rows:
                 if not last and "end of data" in str(error):
                     break
                 # Only the line that opens the quote is bad: the rows after it are read again.
-                cause = "a quote opens a cell and does not close it; if quotes are part of the text, give quoted=False"
+                cause = (
+                    "a quote opens a cell and does not close it; if quotes are part of the text,"
+                    " give quoted=False"
+                )
                 self._bad_rows.add(f"line {self._line + done}".__str__, cause)
                 done += 1
-        columns = [pa.array([row[index] for row in rows], chunks.TEXT) for index in range(len(layout.places))]
+        columns = [
+            pa.array([row[index] for row in rows], chunks.TEXT)
+            for index in range(len(layout.places))
+        ]
         return columns, len(data) - len("".join(texts[done:]).encode(errors="surrogateescape"))
 
     def _is_good(self, cells: list[str], line: int) -> bool:
@@ -203,12 +236,11 @@ class _Rows:
             cause = lines.undecodable(self._table.encoding)
         elif len(cells) < layout.width or "".join(cells[layout.full_width :]).strip():
             cause = (
-                f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, and the table has"
-                f" {layout.width} columns"
+                f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, and the table"
+                f" has {layout.width} columns"
             )
-            cause += (
-                "; if quotes enclose cells, give quoted=True" if self._quoted is False and '"' in "".join(cells) else ""
-            )
+            if self._quoted is False and '"' in "".join(cells):
+                cause += "; if quotes enclose cells, give quoted=True"
         else:
             return True
         self._bad_rows.add(f"line {line}".__str__, cause)
@@ -216,5 +248,8 @@ class _Rows:
 
 
 def _last_quoted_start(data: bytes, delimiter: bytes) -> int:
-    """A guess at where the quoted cell that is still open began. A wrong one only costs the slow path."""
+    """A guess at where the quoted cell that is still open began.
+
+    A wrong one only costs the slow path.
+    """
     return max(data.rfind(delimiter + b'"'), data.rfind(b'\n"') + 1, 0)

@@ -1,4 +1,6 @@
-"""Works out how a table was saved: where its header is, its delimiter, and whether its quotes are CSV's."""
+"""Works out how a table was saved: where its header is, its delimiter,
+and whether its quotes are CSV's.
+"""
 
 import csv
 import dataclasses
@@ -34,12 +36,21 @@ def normalized_name(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name).strip().casefold()
 
 
-def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | None, delimiter: str | None) -> Layout:
+def find(
+    path: str, text: str, wanted: Sequence[str], names: Sequence[str] | None, delimiter: str | None
+) -> Layout:
     """The layout of a file that starts with `text`."""
     head = text.split("\n", _TITLE_LINES + 1)[: _TITLE_LINES + 1]
     if names is not None:
         places = [names.index(name) for name in wanted]
-        return Layout(delimiter or _unnamed_delimiter(path, head, len(names)), [], 0, len(names), len(names), places)
+        return Layout(
+            delimiter or _unnamed_delimiter(path, head, len(names)),
+            [],
+            0,
+            len(names),
+            len(names),
+            places,
+        )
     widest: list[str] = []
     for number, line in enumerate(head):
         options = {each: _cells(line, each) for each in ([delimiter] if delimiter else _DELIMITERS)}
@@ -63,26 +74,44 @@ def find(path: str, text: str, wanted: Sequence[str], names: Sequence[str] | Non
         ):
             continue  # A title that happens to be the column's name.
         width = max(index for index, cell in enumerate(cells) if cell.strip()) + 1
-        if width > 1 and sum(sum(map(bool, _cells(above, found))) >= width for above in head[:number]) > 2:
+        if (
+            width > 1
+            and sum(sum(map(bool, _cells(above, found))) >= width for above in head[:number]) > 2
+        ):
             break  # Rows come before it, so it is no header.
         places = [_place(path, number + 1, cells, name) for name in wanted]
         spaced = (
-            found != "\t" and len(cells) > 1 and line.count(found + " ") == len(cells) - 1 and " " + found not in line
+            found != "\t"
+            and len(cells) > 1
+            and line.count(found + " ") == len(cells) - 1
+            and " " + found not in line
         )
         found = found if len(cells) > 1 else NO_DELIMITER
         return Layout(
-            found, [*map(normalized_name, cells)], number + 1, width, len(cells), places, line.startswith('"'), spaced
+            found,
+            [*map(normalized_name, cells)],
+            number + 1,
+            width,
+            len(cells),
+            places,
+            line.startswith('"'),
+            spaced,
         )
-    missing = next((name for name in wanted if normalized_name(name) not in map(normalized_name, widest)), wanted[0])
+    advice = " Choose with columns=. If it has no header, give names=."
+    missing = next(
+        (name for name in wanted if normalized_name(name) not in map(normalized_name, widest)),
+        wanted[0],
+    )
     raise TaskcacheError(
         f"{path}, line 1: there is no column '{missing}' in a header; the file begins with"
         f" {[c[:40] for c in widest[:20]]}."
-        f"{suggestion(missing, widest) or ' Choose with columns=. If it has no header, give names=.'}"
+        f"{suggestion(missing, widest) or advice}"
     )
 
 
 def uses_quoting(text: str, width: int) -> bool | None:
-    """Whether a TSV's quotes are CSV's or part of its text, by the first cell that shows; None if none does.
+    """Whether a TSV's quotes are CSV's or part of its text, by the first cell that shows;
+    None if none does.
 
     Spreadsheets quote the cells that need it. Most programs write TSV with no quoting at all.
     """
@@ -103,7 +132,9 @@ def uses_quoting(text: str, width: int) -> bool | None:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
+    return next(
+        csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
+    )
 
 
 def _place(path: str, line: int, cells: list[str], name: str) -> int:
@@ -112,7 +143,8 @@ def _place(path: str, line: int, cells: list[str], name: str) -> int:
     ]
     if len(places) > 1:
         raise TaskcacheError(
-            f"{path}, line {line}: the header has the column '{name}' {len(places)} times. Rename one."
+            f"{path}, line {line}: the header has the column '{name}' {len(places)} times. Rename"
+            " one."
         )
     return places[0]
 
@@ -121,10 +153,16 @@ def _unnamed_delimiter(path: str, head: list[str], width: int) -> str:
     if width == 1:
         return NO_DELIMITER
     rows = [line for line in head if line.strip()]
-    fits = {each: sum(width in (len(_cells(row, each)), row.count(each) + 1) for row in rows) for each in _DELIMITERS}
+    fits = {
+        each: sum(width in (len(_cells(row, each)), row.count(each) + 1) for row in rows)
+        for each in _DELIMITERS
+    }
     best = [each for each, count in fits.items() if count == max(fits.values())]
     if "\t" in best and fits["\t"]:
         return "\t"  # Text holds commas by chance, but not tabs.
     if len(best) > 1:
-        raise TaskcacheError(f"{path}, line 1: cannot tell which delimiter gives its {width} columns. Give delimiter=.")
+        raise TaskcacheError(
+            f"{path}, line 1: cannot tell which delimiter gives its {width} columns. Give"
+            " delimiter=."
+        )
     return best[0]

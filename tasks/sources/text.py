@@ -27,7 +27,9 @@ class LineSource(FileSource):
         return cut_bytes(file, size)
 
     def _blocks(self, piece: Piece) -> Iterator[lines.Block]:
-        return lines.within(piece.file, *piece.span) if piece.span else lines.whole(piece.file, self.encoding)
+        if piece.span:
+            return lines.within(piece.file, *piece.span)
+        return lines.whole(piece.file, self.encoding)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -26,7 +26,8 @@ class Tfds(Definition, seqio.DataSource):
     Args:
         name: as "squad/v1.1", or with its version, as "squad/v1.1:3.0.0".
         version: by default the newest on disk.
-        splits: names, or `{split: TFDS split or slice}` such as `{"train": "train[:90%]"}`. By default, all.
+        splits: names, or `{split: TFDS split or slice}` such as `{"train": "train[:90%]"}`. By
+            default, all.
         columns: `{feature: column or format string}`, with dotted names for nested ones. By default
             examples are as TFDS gives them.
         data_dir: TFDS's folder. `--tfds_data_dir` overrides it.
@@ -41,13 +42,20 @@ class Tfds(Definition, seqio.DataSource):
         data_dir: Path | None = None,
     ) -> None:
         if version and ":" in name:
-            raise TaskcacheError(f"Tfds('{name}') has a version in its name, and version='{version}' too.")
-        self.name, self.data_dir = f"{name}:{version}" if version else name, os.fspath(data_dir) if data_dir else None
+            raise TaskcacheError(
+                f"Tfds('{name}') has a version in its name, and version='{version}' too."
+            )
+        self.name = f"{name}:{version}" if version else name
+        self.data_dir = os.fspath(data_dir) if data_dir else None
         splits = [splits] if isinstance(splits, str) else splits or {}
-        self._slices = dict(splits) if isinstance(splits, Mapping) else {part.split("[")[0]: part for part in splits}
+        if isinstance(splits, Mapping):
+            self._slices = dict(splits)
+        else:
+            self._slices = {part.split("[")[0]: part for part in splits}
         if len(self._slices) != len(splits):
             raise TaskcacheError(
-                f"Tfds('{name}') slices one split twice. Name the parts, as {{'validation': 'train[90%:]'}}."
+                f"Tfds('{name}') slices one split twice. Name the parts, as {{'validation':"
+                " 'train[90%:]'}."
             )
         self.columns = None if columns is None else Columns(columns)
         seqio.DataSource.__init__(self, self._slices)
@@ -55,7 +63,10 @@ class Tfds(Definition, seqio.DataSource):
     @property
     def splits(self) -> Sequence[str]:
         if not self._slices and self._on_disk() is None:
-            raise TaskcacheError(f"The TFDS dataset '{self.name}' is not on disk. List its splits= to have it fetched.")
+            raise TaskcacheError(
+                f"The TFDS dataset '{self.name}' is not on disk. List its splits= to have it"
+                " fetched."
+            )
         return list(self._slices or self._builder().info.splits)
 
     @property
@@ -64,7 +75,9 @@ class Tfds(Definition, seqio.DataSource):
 
     def stored_files(self, split: str) -> list[str]:
         """The files that hold a split; none if the dataset is not on disk."""
-        return [str(part.filename) for part in self._info(split).file_instructions] if self._on_disk() else []
+        if not self._on_disk():
+            return []
+        return [str(part.filename) for part in self._info(split).file_instructions]
 
     def num_input_examples(self, split: str) -> int | None:
         return self._info(split).num_examples if self._on_disk() else None
@@ -73,9 +86,14 @@ class Tfds(Definition, seqio.DataSource):
         """Equal slices, whatever the files."""
         info = self._info(split)
         whole = self._builder().info
-        size = int(whole.dataset_size) * info.num_examples // max(1, whole.splits.total_num_examples)
+        size = (
+            int(whole.dataset_size) * info.num_examples // max(1, whole.splits.total_num_examples)
+        )
         count = min(max(len(info.file_instructions), size // _UNIT_BYTES), info.num_examples)
-        return [f"{self.name} {self._slices.get(split, split)}, part {index + 1} of {count}" for index in range(count)]
+        return [
+            f"{self.name} {self._slices.get(split, split)}, part {index + 1} of {count}"
+            for index in range(count)
+        ]
 
     def get_dataset(
         self,
@@ -93,7 +111,11 @@ class Tfds(Definition, seqio.DataSource):
         shuffle = shuffle and hosts == 1
         order = {} if shuffle else {"interleave_cycle_length": 1}
         config = tfds.ReadConfig(
-            shuffle_seed=seed, try_autocache=False, skip_prefetch=True, enable_ordering_guard=False, **order
+            shuffle_seed=seed,
+            try_autocache=False,
+            skip_prefetch=True,
+            enable_ordering_guard=False,
+            **order,
         )
         dataset = self._builder().as_dataset(part, shuffle_files=shuffle, read_config=config)
         dataset = dataset.shard(hosts, host) if hosts > 1 else dataset
@@ -101,20 +123,28 @@ class Tfds(Definition, seqio.DataSource):
             return dataset
         columns, known = self.columns, list(seqio.flatten_dict(dataset.element_spec, "."))
         for name in columns.names:
-            if name not in known and not (name.rpartition(".")[0] in known and name.rpartition(".")[2].isdecimal()):
-                raise TaskcacheError(f"'{self.name}' has no column '{name}', only {known}.{suggestion(name, known)}")
+            if name not in known and not (
+                name.rpartition(".")[0] in known and name.rpartition(".")[2].isdecimal()
+            ):
+                raise TaskcacheError(
+                    f"'{self.name}' has no column '{name}', only {known}.{suggestion(name, known)}"
+                )
         self._check_scalar(seqio.flatten_dict(dataset.element_spec, "."))
 
         def select(example: dict[str, Any]) -> dict[str, tf.Tensor]:
             flat = seqio.flatten_dict(example, ".")
-            return columns.features({name: _text(flat, name) for name in columns.names}, tf.strings.join)
+            return columns.features(
+                {name: _text(flat, name) for name in columns.names}, tf.strings.join
+            )
 
         return dataset.map(tf_data.without_autograph(select))
 
     def _check_scalar(self, specs: Mapping[str, Any]) -> None:
         for name in self.columns.names if self.columns else ():
             if name in specs and specs[name].shape.rank:
-                raise TaskcacheError(f"'{name}' of '{self.name}' is a list, not text. Name one item, as '{name}.0'.")
+                raise TaskcacheError(
+                    f"'{name}' of '{self.name}' is a list, not text. Name one item, as '{name}.0'."
+                )
 
     def _info(self, split: str) -> Any:
         available = self._builder().info.splits
@@ -136,8 +166,12 @@ class Tfds(Definition, seqio.DataSource):
         if builder := self._on_disk():
             return builder
         folder = seqio_private.tfds_data_dir() or self.data_dir
-        if self.name.split(":")[0].split("/")[0] not in tfds.list_builders(with_community_datasets=False):
-            raise TaskcacheError(f"TFDS has no dataset '{self.name}', in {folder or 'its default folder'} or to fetch.")
+        dataset = self.name.split(":")[0].split("/")[0]
+        if dataset not in tfds.list_builders(with_community_datasets=False):
+            raise TaskcacheError(
+                f"TFDS has no dataset '{self.name}', in {folder or 'its default folder'} or to"
+                " fetch."
+            )
         try:
             tfds.builder(self.name, data_dir=folder).download_and_prepare()
         except (OSError, tfds.download.DownloadError) as error:

@@ -19,7 +19,9 @@ class NotCachedError(NeedsBuildError, AssertionError):
 class StaleError(NeedsBuildError):
     """`flags` and `defined_in` are those of the command that rebuilds `cache`."""
 
-    def __init__(self, cause: str, remedy: str, cache: Cache, flags: Sequence[str], defined_in: str | None) -> None:
+    def __init__(
+        self, cause: str, remedy: str, cache: Cache, flags: Sequence[str], defined_in: str | None
+    ) -> None:
         super().__init__(cause, remedy=remedy)
         self.cache = cache
         self.flags = flags
@@ -34,7 +36,9 @@ def remembered_hashes(cache: Cache) -> dict[str, list[str]]:
         return {}
 
 
-def first_change(task: TaskDescription, cache: Cache, hashes: FileHashes | None = None) -> str | None:
+def first_change(
+    task: TaskDescription, cache: Cache, hashes: FileHashes | None = None
+) -> str | None:
     """Why the cache is stale; None if it is not, or if seqio wrote it and nothing can be told.
 
     With `hashes` the check is the tool's, which reads all that it must. Without, it is bounded.

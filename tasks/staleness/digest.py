@@ -32,10 +32,28 @@ from tasks.staleness import syntax
 from tasks.vocabularies import markers
 from tasks.vocabularies.named import NamedVocabulary, hash_of
 
-_LIBRARIES = sys.stdlib_module_names | {"tasks", "seqio", "tensorflow", "tensorflow_text", "numpy", "gin", "absl"}
+_LIBRARIES = sys.stdlib_module_names | {
+    "tasks",
+    "seqio",
+    "tensorflow",
+    "tensorflow_text",
+    "numpy",
+    "gin",
+    "absl",
+}
 _SCALARS = (type(None), bool, int, float, complex, bytes, range, slice, type(Ellipsis))
-# Libraries whose objects are plain values. Others' may hold counters and caches, which would never compare equal.
-_PICKLES_ITS_VALUE = {"argparse", "array", "collections", "datetime", "decimal", "fractions", "operator", "string"}
+# Libraries whose objects are plain values.
+# Others' may hold counters and caches, which would never compare equal.
+_PICKLES_ITS_VALUE = {
+    "argparse",
+    "array",
+    "collections",
+    "datetime",
+    "decimal",
+    "fractions",
+    "operator",
+    "string",
+}
 _PICKLES_ITS_VALUE |= {"ml_collections", "sentencepiece", "tokenizers"}
 # Arguments of our sources that say where files are. The files themselves are hashed apart.
 _LOCATIONS = ("files", "folder", "file_list", "data_dir")
@@ -57,8 +75,12 @@ class Digester:
     @property
     def paths(self) -> set[str]:
         """The strings met that may name files, alone and within each folder met."""
-        folders = self._folders | {name for name in self._names if "\0" not in name and os.path.isdir(name)}
-        return self._names | {os.path.join(folder, name.lstrip("/")) for folder in folders for name in self._names}
+        folders = self._folders | {
+            name for name in self._names if "\0" not in name and os.path.isdir(name)
+        }
+        return self._names | {
+            os.path.join(folder, name.lstrip("/")) for folder in folders for name in self._names
+        }
 
     def digest(self, value: Any) -> str | None:
         """A hash, or None if some of the user's code has no source to read."""
@@ -77,14 +99,21 @@ class Digester:
             self._seen[key] = value, "cycle"
             parts = self._parts(value)
             # A wrapper that changes nothing gives the hash of what it wraps.
-            self._seen[key] = value, parts if isinstance(parts, _Hash) else _Hash(_hash(ascii(parts)))
+            self._seen[key] = (
+                value,
+                parts if isinstance(parts, _Hash) else _Hash(_hash(ascii(parts))),
+            )
         return self._seen[key][1]
 
     def _path(self, text: str) -> str:
         if len(text) < 1024 and ("." in text or os.sep in text):
             self._names.add(text)
         # Paths built from `__file__` change when the project moves.
-        return f"{text}{os.sep}".removeprefix(self._project + os.sep).removesuffix(os.sep) if self._project else text
+        return (
+            f"{text}{os.sep}".removeprefix(self._project + os.sep).removesuffix(os.sep)
+            if self._project
+            else text
+        )
 
     def _parts(self, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -114,7 +143,11 @@ class Digester:
             with gin.config_scope(value.scopes or gin.current_scope()):
                 if value.configurable.selector == gin_private.CONSTANT:
                     return self._of(value.scoped_configurable_fn())
-                return value.evaluate, self._of(value.configurable.wrapped), self._bindings(value.configurable)
+                return (
+                    value.evaluate,
+                    self._of(value.configurable.wrapped),
+                    self._bindings(value.configurable),
+                )
         return self._instance(value)
 
     def _instance(self, value: Any) -> Any:
@@ -122,7 +155,9 @@ class Digester:
             return ascii(value.pattern), int(value.flags)
         if isinstance(value, tf.DType):
             return value.name
-        if isinstance(value, np.ndarray | np.generic | tf.Variable | tf.Tensor) and not tf.is_symbolic_tensor(value):
+        if isinstance(
+            value, np.ndarray | np.generic | tf.Variable | tf.Tensor
+        ) and not tf.is_symbolic_tensor(value):
             array = np.asarray(value)
             return (
                 array.shape,
@@ -139,32 +174,50 @@ class Digester:
         if package in _PICKLES_ITS_VALUE:
             with contextlib.suppress(TypeError):
                 _, *state = value.__reduce_ex__(2)
-                return kind, self._of([list(part) if isinstance(part, Iterator) else part for part in state])
+                return kind, self._of(
+                    [list(part) if isinstance(part, Iterator) else part for part in state]
+                )
         if isinstance(value, NamedVocabulary):
             self.matches_special_tokens |= markers.matches_special_tokens(value)
             return kind, value.content_hash
         if isinstance(value, seqio.SentencePieceVocabulary):
             return kind, hash_of(value.sp_model), seqio_private.uses_fast_tokenizer(value)
         if isinstance(value, Definition):
-            defaults = {name: p.default for name, p in inspect.signature(type(value).__init__).parameters.items()}
+            defaults = {
+                name: p.default
+                for name, p in inspect.signature(type(value).__init__).parameters.items()
+            }
             changed = {
                 name: argument
                 for name, argument in sorted(value.settings.items())
-                if name not in _LOCATIONS and self._of(argument) != self._of(defaults.get(name, ...))
+                if name not in _LOCATIONS
+                and self._of(argument) != self._of(defaults.get(name, ...))
             }
             with gin.config_scope(getattr(value, "gin_scope", None) or gin.current_scope()):
                 return kind, self._of(changed)
         if isinstance(value, seqio.DataSource):
             return kind, self._of(seqio_private.source_settings(value))
-        if inspect.getattr_static(value, "__wrapped__", None) is not None:  # `tf.function` and `functools.cache`.
+        if (
+            inspect.getattr_static(value, "__wrapped__", None) is not None
+        ):  # `tf.function` and `functools.cache`.
             return self._of(value.__wrapped__)
         if dataclasses.is_dataclass(value):
-            return kind, [self._of(getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-        if self._is_own(type(value).__module__) or isinstance(value, seqio.Vocabulary | types.SimpleNamespace):
+            return kind, [
+                self._of(getattr(value, field.name, None)) for field in dataclasses.fields(value)
+            ]
+        if self._is_own(type(value).__module__) or isinstance(
+            value, seqio.Vocabulary | types.SimpleNamespace
+        ):
             slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
-            cached = {name for name, item in vars(type(value)).items() if isinstance(item, functools.cached_property)}
+            cached = {
+                name
+                for name, item in vars(type(value)).items()
+                if isinstance(item, functools.cached_property)
+            }
             attributes = {**slots, **getattr(value, "__dict__", {})}
-            return kind, self._of({name: attributes[name] for name in sorted(attributes.keys() - cached)})
+            return kind, self._of(
+                {name: attributes[name] for name in sorted(attributes.keys() - cached)}
+            )
         if isinstance(value, flags.FlagHolder):
             return self._of(value.value if flags.FLAGS.is_parsed() else value.default)
         return kind
@@ -172,9 +225,14 @@ class Digester:
     def _function(self, function: types.FunctionType) -> Any:
         # `functools.wraps` copies `__module__`; the globals tell whose code this is.
         module = function.__globals__.get("__name__", "")
-        cells = {name: _content(cell) for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())}  # noqa: B905
+        contents = map(_content, function.__closure__ or ())
+        cells = dict(zip(function.__code__.co_freevars, contents, strict=True))
         configurable = gin_private.by_object(function)
-        bindings = self._bindings(configurable) if configurable and function is configurable.wrapper else None
+        bindings = (
+            self._bindings(configurable)
+            if configurable and function is configurable.wrapper
+            else None
+        )
         if not self._is_own(module):
             wrapped = getattr(function, "__wrapped__", None)
             if wrapped is not None:
@@ -192,7 +250,9 @@ class Digester:
         for end, text in enumerate(source.strings, 1):
             if len(text) < 1024 and "." in text:
                 # It may be the last part of a path, as in `join(folder, "lists", "stop.txt")`.
-                self._names.update("/".join(source.strings[start:end]) for start in range(max(end - 3, 0), end))
+                self._names.update(
+                    "/".join(source.strings[start:end]) for start in range(max(end - 3, 0), end)
+                )
         scope = {**function.__globals__, **cells}
         reached = []
         for marked in source.names:
@@ -201,25 +261,45 @@ class Digester:
                 marked != name and isinstance(scope[name], list | dict | set | collections.deque)
             ):
                 reached.append((name, self._reached(scope[name], source.attributes, set())))
-        imported = [self._imported(name, function.__globals__.get("__package__")) for name in source.imports]
-        return source.text, reached, imported, self._of(function.__defaults__), self._of(function.__kwdefaults__)
+        imported = [
+            self._imported(name, function.__globals__.get("__package__")) for name in source.imports
+        ]
+        return (
+            source.text,
+            reached,
+            imported,
+            self._of(function.__defaults__),
+            self._of(function.__kwdefaults__),
+        )
 
     def _reached(self, value: Any, attributes: tuple[str, ...], visited: set[str]) -> Any:
         """A global; for a module of the user's, those of its attributes that the code names."""
         if isinstance(value, flags.FlagValues):
             return [self._of(value[name].value) for name in attributes if name in value]
-        if not inspect.ismodule(value) or not self._is_own(value.__name__) or value.__name__ in visited:
+        if (
+            not inspect.ismodule(value)
+            or not self._is_own(value.__name__)
+            or value.__name__ in visited
+        ):
             return self._of(value)
         members = vars(value)
         visited = visited | {value.__name__}
-        return [(name, self._reached(members[name], attributes, visited)) for name in attributes if name in members]
+        return [
+            (name, self._reached(members[name], attributes, visited))
+            for name in attributes
+            if name in members
+        ]
 
     def _imported(self, name: str, package: str | None) -> str | None:
         """A module that a function imports when it runs. It counts whole, if it is the user's."""
         try:
             name = importlib.util.resolve_name(name, package)
             top = importlib.util.find_spec(name.partition(".")[0])
-            if top is None or top.name in _LIBRARIES or (_is_installed(top.origin) and top.name != self._own_package):
+            if (
+                top is None
+                or top.name in _LIBRARIES
+                or (_is_installed(top.origin) and top.name != self._own_package)
+            ):
                 return None
             spec = importlib.util.find_spec(name)
         except (ImportError, ValueError):
@@ -236,14 +316,20 @@ class Digester:
             if not name.startswith(("__", "_abc_", "_tf_")) or _is_written_method(member)
         }
         configurable = gin_private.by_object(kind)
-        return self._of(kind.__bases__), self._of(members), self._bindings(configurable) if configurable else None
+        return (
+            self._of(kind.__bases__),
+            self._of(members),
+            self._bindings(configurable) if configurable else None,
+        )
 
     def _bindings(self, configurable: gin_private.Configurable) -> str | None:
         bound = gin.get_bindings(configurable.wrapped, resolve_references=False)
         return self._of(dict(sorted(bound.items()))) if bound else None
 
     def _is_own(self, module: str) -> bool:
-        """Whether a module is the user's: not installed, or of the same package as the first code met."""
+        """Whether a module is the user's: not installed,
+        or of the same package as the first code met.
+        """
         package = module.partition(".")[0]
         if package in _LIBRARIES:
             return False
@@ -263,7 +349,11 @@ class _Hash(str):
 def _is_written_method(member: Any) -> bool:
     """False for the methods that `dataclass` and the like generate, which have no source."""
     code = getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
-    return code is not None and code.co_filename != "<string>" and code.co_name not in ("__annotate__", "_replace")
+    return (
+        code is not None
+        and code.co_filename != "<string>"
+        and code.co_name not in ("__annotate__", "_replace")
+    )
 
 
 def _is_installed(path: str | None) -> bool:

@@ -32,7 +32,9 @@ def take(task: TaskDescription, hashes: FileHashes) -> Fingerprint:
     by_split = {split: _source_files(task.source, split, thorough=True) for split in task.splits}
     return {
         **definition,
-        "files": {split: [hashes.entry(file) for file in found or ()] for split, found in by_split.items()},
+        "files": {
+            split: [hashes.entry(file) for file in found or ()] for split, found in by_split.items()
+        },
         "globs": {split: _portable_globs(task.source, split) for split in task.splits},
         "named_files": [hashes.entry(file) for file in _existing(named)],
         "family": task.family,
@@ -46,16 +48,26 @@ def without_outputs(
 
     That is a feature that only later steps make, and a file that the steps write to.
     """
-    named = [hashes.entry(file) for file in _existing(_definition(task)[1])] if fingerprint["named_files"] else []
+    named = (
+        [hashes.entry(file) for file in _existing(_definition(task)[1])]
+        if fingerprint["named_files"]
+        else []
+    )
     return {
         **fingerprint,
-        "features": {name: value for name, value in fingerprint["features"].items() if name in features},
+        "features": {
+            name: value for name, value in fingerprint["features"].items() if name in features
+        },
         "named_files": [entry for entry in fingerprint["named_files"] if entry in named],
     }
 
 
 def changes(
-    task: TaskDescription, recorded: Fingerprint, cached_features: Iterable[str], hashes: FileHashes, thorough: bool
+    task: TaskDescription,
+    recorded: Fingerprint,
+    cached_features: Iterable[str],
+    hashes: FileHashes,
+    thorough: bool,
 ) -> Iterator[str]:
     """Each way in which the task differs from the one that was cached, cheapest first.
 
@@ -74,7 +86,9 @@ def changes(
         yield f"the steps before the cache were {old_names}, and are now {new_names}"
     for (old_name, old), (name, new) in zip(recorded["steps"], now["steps"], strict=False):
         if _differ(old, new):
-            yield f"the step '{old_name}' " + ("has changed" if name == old_name else f"is now '{name}'")
+            yield f"the step '{old_name}' " + (
+                "has changed" if name == old_name else f"is now '{name}'"
+            )
     for name in cached_features:
         old, new = recorded["features"].get(name), now["features"].get(name)
         if (old is None) != (new is None):
@@ -92,10 +106,14 @@ def changes(
             return
         if change := changed_files(task, recorded, hashes, thorough):
             yield change
-    for name, group in itertools.groupby(_existing(named), key=lambda file: os.path.basename(file.path)):
+    for name, group in itertools.groupby(
+        _existing(named), key=lambda file: os.path.basename(file.path)
+    ):
         entries = [entry for entry in recorded["named_files"] if entry[0] == name]
         found = list(group)
-        if any(all(hashes.differs(file, entry) for file in found) for entry in entries[: len(found)]):
+        if any(
+            all(hashes.differs(file, entry) for file in found) for entry in entries[: len(found)]
+        ):
             yield f"the file {found[0].path} has changed"
 
 
@@ -104,7 +122,9 @@ def changed_files(
 ) -> str | None:
     """The first way in which the source's files differ from the record, if any."""
     for split, entries in recorded["files"].items():
-        for change in _file_changes(task.source, split, entries, recorded["globs"][split], hashes, thorough):
+        for change in _file_changes(
+            task.source, split, entries, recorded["globs"][split], hashes, thorough
+        ):
             return change
     return None
 
@@ -139,7 +159,10 @@ def _definition(task: TaskDescription) -> tuple[Fingerprint, set[str]]:
     uses_eos = any(map(_may_append_eos, before))
     definition = {
         "source": digest(task.source, "the source"),
-        "steps": [[seqio.utils.function_name(step) or type(step).__name__, digest(step, "a step")] for step in before],
+        "steps": [
+            [seqio.utils.function_name(step) or type(step).__name__, digest(step, "a step")]
+            for step in before
+        ],
         "features": {
             name: [digest(feature.vocabulary, f"'{name}'"), uses_eos and feature.add_eos]
             for name, feature in task.output_features.items()
@@ -162,17 +185,26 @@ def _existing(paths: Iterable[str]) -> list[File]:
         if "\0" not in path and os.path.isfile(path) and not path.endswith(".py")
     }
     return [
-        file for path in sorted(found, key=lambda path: (os.path.basename(path), path)) for file in files.find([path])
+        file
+        for path in sorted(found, key=lambda path: (os.path.basename(path), path))
+        for file in files.find([path])
     ]
 
 
 def _globs(source: seqio.DataSource, split: str) -> list[str] | None:
-    return source.globs_of(split) if isinstance(source, FileSource) else seqio_private.file_patterns(source, split)
+    return (
+        source.globs_of(split)
+        if isinstance(source, FileSource)
+        else seqio_private.file_patterns(source, split)
+    )
 
 
 def _portable_globs(source: seqio.DataSource, split: str) -> list[str]:
     """The globs without the folders that moving a project changes."""
-    return [os.path.basename(glob) if os.path.isabs(glob) else glob for glob in _globs(source, split) or ()]
+    return [
+        os.path.basename(glob) if os.path.isabs(glob) else glob
+        for glob in _globs(source, split) or ()
+    ]
 
 
 def _source_files(source: seqio.DataSource, split: str, thorough: bool) -> list[File] | None:
@@ -182,9 +214,15 @@ def _source_files(source: seqio.DataSource, split: str, thorough: bool) -> list[
             return files.find([str(part.filename) for part in source.tfds_dataset.files(split)])
         if isinstance(source, Tfds):
             return files.find(source.stored_files(split)) or None
-        globs = source.data_globs(split) if isinstance(source, FileSource) else _globs(source, split)
-        if globs is None and not isinstance(source, seqio.TfdsDataSource | seqio.FunctionDataSource):
-            globs = [str(shard) for shard in source.list_shards(split) if os.path.isfile(str(shard))]
+        globs = (
+            source.data_globs(split) if isinstance(source, FileSource) else _globs(source, split)
+        )
+        if globs is None and not isinstance(
+            source, seqio.TfdsDataSource | seqio.FunctionDataSource
+        ):
+            globs = [
+                str(shard) for shard in source.list_shards(split) if os.path.isfile(str(shard))
+            ]
         found = [file for glob in globs or () for file in _matches(glob)]
         return files.distinct(found) or None
     except (ValueError, OSError, KeyError, tf.errors.OpError):
@@ -199,22 +237,36 @@ def _matches(glob: str) -> list[File]:
 
 
 def _file_changes(
-    source: seqio.DataSource, split: str, entries: list[Any], globs: list[str], hashes: FileHashes, thorough: bool
+    source: seqio.DataSource,
+    split: str,
+    entries: list[Any],
+    globs: list[str],
+    hashes: FileHashes,
+    thorough: bool,
 ) -> Iterator[str]:
     found = _source_files(source, split, thorough)
     if found is None:
         now = _portable_globs(source, split)
         # One may be absolute where the other is relative, so compare their common end.
-        if len(now) != len(globs) or any(not (a.endswith(b) or b.endswith(a)) for a, b in zip(now, globs, strict=True)):
+        if len(now) != len(globs) or any(
+            not (a.endswith(b) or b.endswith(a)) for a, b in zip(now, globs, strict=True)
+        ):
             yield f"the files of '{split}' were {globs}, and are now {now}"
         return
     if not entries and isinstance(source, seqio.TfdsDataSource):
         return  # The build itself downloaded them.
-    names, old_names = [os.path.basename(file.path) for file in found], [entry[0] for entry in entries]
+    names, old_names = (
+        [os.path.basename(file.path) for file in found],
+        [entry[0] for entry in entries],
+    )
     if names != old_names:
         added, gone = sorted(set(names) - set(old_names)), sorted(set(old_names) - set(names))
         detail = (
-            f"'{added[0]}' is new" if added else f"'{gone[0]}' is gone" if gone else "their number or order differs"
+            f"'{added[0]}' is new"
+            if added
+            else f"'{gone[0]}' is gone"
+            if gone
+            else "their number or order differs"
         )
         yield f"the files of '{split}' have changed: {detail}"
         return

@@ -27,7 +27,10 @@ def forget(prefix: str = "") -> None:
 
 
 def cache_command(
-    tasks: Sequence[TaskDescription], cache_dir: str | None, *flags: str, defined_in: str | None = None
+    tasks: Sequence[TaskDescription],
+    cache_dir: str | None,
+    *flags: str,
+    defined_in: str | None = None,
 ) -> str:
     """The command that caches `tasks`, quoted for a shell.
 

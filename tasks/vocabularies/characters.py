@@ -45,7 +45,9 @@ def in_ids(vocabulary: seqio.Vocabulary, column: pa.Array) -> int | None:
 
     pieces = _pieces_of(vocabulary)
     if pieces is None:
-        return sum(decode(ids[start:stop]) for start, stop in zip(offsets[:-1], offsets[1:], strict=True))
+        return sum(
+            decode(ids[start:stop]) for start, stop in zip(offsets[:-1], offsets[1:], strict=True)
+        )
     return _sum_pieces(pieces, ids, offsets, vocabulary.eos_id, decode)
 
 
@@ -73,7 +75,8 @@ def _pieces_of(vocabulary: seqio.Vocabulary) -> _Pieces | None:
 
 @functools.cache
 def _byte_level_pieces(file: TokenizerJson) -> _Pieces:
-    # A byte-level tokenizer spells a printable byte as itself, and the n-th of the others as U+0100 + n.
+    # A byte-level tokenizer spells a printable byte as itself,
+    # and the n-th of the others as U+0100 + n.
     unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     byte_of = np.r_[:256, unprintable, 0xFF].astype(np.uint8)
     byte_of[unprintable] = 0xFF
@@ -87,12 +90,16 @@ def _byte_level_pieces(file: TokenizerJson) -> _Pieces:
     return _Pieces(width, None, functools.partial(_broken_by_parts, spelling, _not_utf8(spelling)))
 
 
-def _broken_by_parts(spelling: pa.Array, is_part: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def _broken_by_parts(
+    spelling: pa.Array, is_part: np.ndarray, ids: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
     """Most tokens are whole characters, so only the runs of the others need to be spelled out."""
     places = np.flatnonzero(is_part.take(ids, mode="clip"))
     rows = np.searchsorted(offsets, places, side="right") - 1
     starts = np.flatnonzero(np.diff(places + rows, prepend=-2) > 1)
-    runs = chunks.grouped(spelling.take(np.minimum(ids[places], len(spelling) - 1)), np.append(starts, len(places)))
+    runs = chunks.grouped(
+        spelling.take(np.minimum(ids[places], len(spelling) - 1)), np.append(starts, len(places))
+    )
     return rows[starts[_not_utf8(runs)]]
 
 
@@ -128,14 +135,20 @@ def _byte_pieces() -> _Pieces:
 @functools.cache
 def _sentence_pieces(model_bytes: bytes) -> _Pieces | None:
     model = sentencepiece_model_pb2.ModelProto.FromString(model_bytes)  # type: ignore[attr-defined]
-    if model.denormalizer_spec.precompiled_charsmap or model.trainer_spec.treat_whitespace_as_suffix:
+    if (
+        model.denormalizer_spec.precompiled_charsmap
+        or model.trainer_spec.treat_whitespace_as_suffix
+    ):
         return None
     tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model_bytes)
     unknown = tokenizer.unk_id()
     ids = [*range(len(model.pieces)), unknown]
-    # The tokenizer is asked, not imitated: it drops spaces at the start of a text, by several rules.
+    # The tokenizer is asked, not imitated: it drops spaces at the start of a text,
+    # by several rules.
     opening = _lengths(tokenizer.decode([[i] for i in ids], num_threads=1))
-    width = _lengths(tokenizer.decode([[unknown, i] for i in ids], num_threads=1)) - opening[unknown]
+    width = (
+        _lengths(tokenizer.decode([[unknown, i] for i in ids], num_threads=1)) - opening[unknown]
+    )
     if not opening[unknown]:
         return None
     if not model.trainer_spec.byte_fallback:
@@ -152,7 +165,9 @@ def _lengths(texts: Iterable[str]) -> np.ndarray:
     return np.fromiter(map(len, texts), np.int32)
 
 
-def _sum_pieces(pieces: _Pieces, ids: np.ndarray, offsets: np.ndarray, eos_id: int | None, decode: _Decode) -> int:
+def _sum_pieces(
+    pieces: _Pieces, ids: np.ndarray, offsets: np.ndarray, eos_id: int | None, decode: _Decode
+) -> int:
     starts, stops = offsets[:-1], offsets[1:]
     widths = pieces.width.take(ids, mode="clip")
     # Rows that the table gets wrong: those that go on after an EOS, or hold broken UTF-8.
@@ -177,7 +192,10 @@ def _sum_pieces(pieces: _Pieces, ids: np.ndarray, offsets: np.ndarray, eos_id: i
     heads: collections.Counter[tuple[int, ...]] = collections.Counter()
     shows = pieces.opening.take(ids[np.minimum(starts + 1, stops - 1)], mode="clip") > 0
     heads.update(zip(ids[starts[shows]].tolist(), ids[starts[shows] + 1].tolist(), strict=True))
-    heads.update(tuple(ids[start:stop].tolist()) for start, stop in zip(starts[~shows], stops[~shows], strict=True))
+    heads.update(
+        tuple(ids[start:stop].tolist())
+        for start, stop in zip(starts[~shows], stops[~shows], strict=True)
+    )
     for head, count in heads.items():
         total += count * (decode(np.array(head)) - int(pieces.width.take(head, mode="clip").sum()))
     return total

@@ -122,7 +122,9 @@ class HuggingFace(NamedVocabulary, seqio.Vocabulary):
         if token is None:
             return self.file.role_ids[role]
         if token not in self.file.ids:
-            raise TaskcacheError(f"The vocabulary '{self.name}' has no token {token!r} to use as {role.upper()}.")
+            raise TaskcacheError(
+                f"The vocabulary '{self.name}' has no token {token!r} to use as {role.upper()}."
+            )
         return self.file.ids[token]
 
     def _encode(self, s: str | bytes) -> list[int]:

@@ -41,7 +41,9 @@ def hash_of(model: bytes) -> str:
     return hashlib.sha256(model).hexdigest()
 
 
-def encode_in_graph(vocabulary: NamedVocabulary, texts: tf.Tensor | tf.RaggedTensor) -> tf.Tensor | tf.RaggedTensor:
+def encode_in_graph(
+    vocabulary: NamedVocabulary, texts: tf.Tensor | tf.RaggedTensor
+) -> tf.Tensor | tf.RaggedTensor:
     """`encode_tf` by way of `encode_batch`, so that ids are the same cached and uncached."""
     if isinstance(texts, tf.RaggedTensor):
         return texts.with_flat_values(encode_in_graph(vocabulary, texts.flat_values))
@@ -49,11 +51,15 @@ def encode_in_graph(vocabulary: NamedVocabulary, texts: tf.Tensor | tf.RaggedTen
     if texts.shape.rank is None:  # As a tf.py_function leaves it.
         texts = tf.ensure_shape(texts, [])
     if texts.shape.rank > 1:
-        return encode_in_graph(vocabulary, tf.RaggedTensor.from_tensor(texts, ragged_rank=texts.shape.rank - 1))
+        return encode_in_graph(
+            vocabulary, tf.RaggedTensor.from_tensor(texts, ragged_rank=texts.shape.rank - 1)
+        )
 
     def encode(flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return chunks.rows(vocabulary.encode_batch(pa.array(flat, chunks.TEXT)))
 
     ids, offsets = callbacks.numpy_function(encode, [tf.reshape(texts, [-1])], [tf.int32, tf.int64])
     ids = tf.reshape(ids, [-1])
-    return tf.RaggedTensor.from_row_splits(ids, tf.reshape(offsets, [-1]), validate=False) if texts.shape.rank else ids
+    if not texts.shape.rank:
+        return ids
+    return tf.RaggedTensor.from_row_splits(ids, tf.reshape(offsets, [-1]), validate=False)

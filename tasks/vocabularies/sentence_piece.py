@@ -41,9 +41,13 @@ class SentencePiece(NamedVocabulary, seqio.SentencePieceVocabulary):
         try:
             as_saved = super().sp_model
         except tf.errors.OpError as error:
-            raise TaskcacheError(f"Cannot read the vocabulary '{self.name}': {error.message}") from None
+            raise TaskcacheError(
+                f"Cannot read the vocabulary '{self.name}': {error.message}"
+            ) from None
         except (DecodeError, RuntimeError, OSError):
-            raise TaskcacheError(f"The vocabulary '{self.name}' is not a SentencePiece model.") from None
+            raise TaskcacheError(
+                f"The vocabulary '{self.name}' is not a SentencePiece model."
+            ) from None
         return _with_sentinels(as_saved, self.asked_extra_ids)
 
     @property
@@ -58,8 +62,12 @@ class SentencePiece(NamedVocabulary, seqio.SentencePieceVocabulary):
     def encode_batch(self, texts: pa.Array) -> pa.Array:
         count = threads.for_text(texts.nbytes)
         if len(texts) < _FEW_TEXTS and count == 1:
-            return chunks.from_arrays([self.tokenizer.encode(text, return_type="numpy") for text in texts.to_pylist()])
-        return chunks.from_arrays(self.tokenizer.encode(texts.to_pylist(), num_threads=count, return_type="numpy"))
+            return chunks.from_arrays(
+                [self.tokenizer.encode(text, return_type="numpy") for text in texts.to_pylist()]
+            )
+        return chunks.from_arrays(
+            self.tokenizer.encode(texts.to_pylist(), num_threads=count, return_type="numpy")
+        )
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         return encode_in_graph(self, s)

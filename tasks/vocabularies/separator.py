@@ -26,18 +26,29 @@ class Separator:
 
     @classmethod
     def of(cls, description: dict[str, Any]) -> "Separator | None":
-        """None unless a tokenizer.json shows that a part's ids do not depend on its place or its neighbours."""
-        added, cutting = description.get("added_tokens") or [], json.dumps(description.get("pre_tokenizer"))
+        """None unless a tokenizer.json shows that a part's ids do not depend on its
+        place or its neighbours.
+        """
+        added, cutting = (
+            description.get("added_tokens") or [],
+            json.dumps(description.get("pre_tokenizer")),
+        )
         if (
             description.get("normalizer")
             or "ByteLevel" not in cutting
             or "Metaspace" in cutting
             or '"add_prefix_space": true' in cutting
-            or any(token.get(rule) for token in added for rule in ("lstrip", "rstrip", "single_word"))
+            or any(
+                token.get(rule) for token in added for rule in ("lstrip", "rstrip", "single_word")
+            )
         ):
             return None
         # A token whose first letter recurs could also match across the end of a text.
-        usable = (token for token in added if token["special"] and token["content"][:1] not in token["content"][1:])
+        usable = (
+            token
+            for token in added
+            if token["special"] and token["content"][:1] not in token["content"][1:]
+        )
         return next((cls(token["content"], token["id"]) for token in usable), None)
 
     def encode(self, texts: pa.Array, encode_each: Callable[[pa.Array], pa.Array]) -> pa.Array:
@@ -45,7 +56,9 @@ class Separator:
         mark = self.text.encode()
         if len(texts) >= _TEXTS_AS_ONE and mark not in chunks.text_bytes(texts)[0].tobytes():
             ended = chunks.joined([texts, mark])
-            ids, _ = chunks.rows(encode_each(chunks.grouped(ended, np.r_[: len(texts) : _TEXTS_AS_ONE, len(texts)])))
+            ids, _ = chunks.rows(
+                encode_each(chunks.grouped(ended, np.r_[: len(texts) : _TEXTS_AS_ONE, len(texts)]))
+            )
             is_end = ids == self.id
             ends = np.flatnonzero(is_end)
             if len(ends) == len(texts):  # Otherwise another added token has overlapped it.

@@ -110,7 +110,9 @@ class TokenizerJson:
         if "merges" in model:
             prefix = model.get("continuing_subword_prefix") or ""
             model["merges"] = [
-                merge for merge in model["merges"] if new_spellings.keys().isdisjoint(_tokens_of_merge(merge, prefix))
+                merge
+                for merge in model["merges"]
+                if new_spellings.keys().isdisjoint(_tokens_of_merge(merge, prefix))
             ]
         return description
 

@@ -63,7 +63,9 @@ class Tokenizer:
         try:
             strings = texts.cast(pa.large_string()).to_pylist()
         except pa.ArrowInvalid:
-            raise TaskcacheError(f"The vocabulary {self._path} was given text that is not valid UTF-8.") from None
+            raise TaskcacheError(
+                f"The vocabulary {self._path} was given text that is not valid UTF-8."
+            ) from None
         if is_fast():
             encodings = self._built.encode_batch(strings, add_special_tokens=False)
             return chunks.from_arrays([np.from_dlpack(each.ids_dlpack) for each in encodings])

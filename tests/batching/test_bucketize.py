@@ -38,7 +38,12 @@ def test_nothing_is_lost_and_the_budget_holds(lengths, budget, size, padding):
 @pytest.mark.parametrize("len_fn", [None, lambda example: example["n"].numpy()])
 def test_a_dataset_gives_ragged_batches(len_fn):
     dataset = tf.data.Dataset.from_tensor_slices(LENGTHS).map(
-        lambda n: {"targets": tf.range(n), "n": n, "deep": tf.zeros([0, 2])[: n // 9], "text": "a\0"}
+        lambda n: {
+            "targets": tf.range(n),
+            "n": n,
+            "deep": tf.zeros([0, 2])[: n // 9],
+            "text": "a\0",
+        }
     )
     batches = list(tasks.max_token_bucketize(dataset, 5, len_fn))
     assert batches[0]["text"].numpy().tolist() == [b"a\0"] * 4
@@ -48,7 +53,14 @@ def test_a_dataset_gives_ragged_batches(len_fn):
 
 @pytest.mark.parametrize(
     "options",
-    [{"budget": 3}, {"budget": 0}, {"buffer_size": 0}, {"min_len": -1}, {"max_len": 6}, {"min_len": 3, "max_len": 2}],
+    [
+        {"budget": 3},
+        {"budget": 0},
+        {"buffer_size": 0},
+        {"min_len": -1},
+        {"max_len": 6},
+        {"min_len": 3, "max_len": 2},
+    ],
 )
 def test_bad_arguments_and_oversized_examples_are_refused(options):
     with pytest.raises(tasks.TaskcacheError):

@@ -19,7 +19,9 @@ import tasks
 
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
 # Beam's default runner would be downloaded.
-TestPipeline.pytest_test_pipeline_options = "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+TestPipeline.pytest_test_pipeline_options = (
+    "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+)
 
 
 @sys.addaudithook
@@ -35,7 +37,9 @@ def use_our_classes():
         add.__defaults__ = tuple(ours.get(default, default) for default in add.__defaults__)
     dataset_providers.Task, dataset_providers.Mixture = tasks.Task, tasks.Mixture
     # Our errors have seqio's types and other words. The rest of such a test must still run.
-    absltest.TestCase.assertRaisesWithLiteralMatch = lambda test, kind, words: test.assertRaises(kind)
+    absltest.TestCase.assertRaisesWithLiteralMatch = lambda test, kind, words: test.assertRaises(
+        kind
+    )
 
 
 def main(names):
@@ -44,7 +48,9 @@ def main(names):
     with tempfile.TemporaryDirectory() as folder:
         flags.FLAGS(["seqio_suite", f"--test_tmpdir={folder}"])
         unittest.TestSuite(map(unittest.defaultTestLoader.loadTestsFromModule, modules)).run(result)
-    failed = {test.id().removeprefix("seqio."): trace for test, trace in result.failures + result.errors}
+    failed = {
+        test.id().removeprefix("seqio."): trace for test, trace in result.failures + result.errors
+    }
     print(json.dumps({"ran": result.testsRun - len(result.skipped), "failed": failed}))
 
 

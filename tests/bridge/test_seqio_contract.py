@@ -80,7 +80,12 @@ def test_seqios_helpers_take_our_mixture(tool, mixture, sentence_model):
 
     cached = experimental.add_fully_cached_mixture("m", {"targets": 9})
     tool(f"--tasks={cached.name}")
-    assert set(texts(cached.get_dataset(None, use_cached=True).take(200))) == {"aa", "ab", "ac", "bb"}
+    assert set(texts(cached.get_dataset(None, use_cached=True).take(200))) == {
+        "aa",
+        "ab",
+        "ac",
+        "bb",
+    }
 
 
 def test_seqios_helpers_do_not_turn_shares_of_tokens_into_shares_of_examples(mixture):
@@ -118,7 +123,9 @@ def test_an_optional_feature_that_a_task_does_not_make(foreign):
 @pytest.mark.parametrize("kind", [seqio.Task, tasks.Task])
 def test_a_task_that_reads_our_source_in_tf_data_can_be_checkpointed(kind):
     for part in range(3):
-        write(f"{part}.txt", [f"{copy} {line}" for copy in range(2) for line in prose(3000)[part::3]])
+        write(
+            f"{part}.txt", [f"{copy} {line}" for copy in range(2) for line in prose(3000)[part::3]]
+        )
     steps = (lambda dataset: dataset.skip(1), P.tokenize, CACHE)
     features = {"targets": seqio.Feature(helpers.BYTES)}
     task = kind("t", tasks.Text("*.txt"), features, steps, shuffle_buffer_size=5)

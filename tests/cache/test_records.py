@@ -21,7 +21,10 @@ COLUMNS = {
     "flags": (st.lists(st.booleans()), pa.large_list(pa.bool_())),
     "text": (st.binary(max_size=200), chunks.TEXT),
     "wörds": (st.lists(st.binary()), pa.large_list(chunks.TEXT)),
-    "matrix": (st.lists(st.lists(FLOATS, min_size=2, max_size=2)), pa.large_list(pa.list_(pa.float32(), 2))),
+    "matrix": (
+        st.lists(st.lists(FLOATS, min_size=2, max_size=2)),
+        pa.large_list(pa.list_(pa.float32(), 2)),
+    ),
     "ragged": (
         st.lists(st.lists(st.lists(st.integers(-5, 5), max_size=3), max_size=3), max_size=3),
         pa.large_list(pa.large_list(pa.large_list(pa.int32()))),
@@ -29,12 +32,16 @@ COLUMNS = {
 }
 SCHEMA = pa.schema(sorted((name, kind) for name, (_, kind) in COLUMNS.items()))
 EXAMPLES = st.lists(
-    st.fixed_dictionaries({name: values for name, (values, _) in COLUMNS.items()}), min_size=2, max_size=6
+    st.fixed_dictionaries({name: values for name, (values, _) in COLUMNS.items()}),
+    min_size=2,
+    max_size=6,
 )
 
 
 def parser(schema):
-    return decoding.Parser({"features": features.describe(schema), "seqio_version": "0.0.20"}, LookupError)
+    return decoding.Parser(
+        {"features": features.describe(schema), "seqio_version": "0.0.20"}, LookupError
+    )
 
 
 @settings(max_examples=25)
@@ -51,13 +58,17 @@ def test_records_hold_what_seqio_would_write_and_parse_back(examples):
             "text": example["text"],
             "wörds": tf.constant(example["wörds"], tf.string),
             "matrix": np.array(example["matrix"], np.float32),
-            "ragged": tf.ragged.constant(example["ragged"], tf.int32, ragged_rank=2, inner_shape=()),
+            "ragged": tf.ragged.constant(
+                example["ragged"], tf.int32, ragged_rank=2, inner_shape=()
+            ),
         }
         assert tf.train.Example.FromString(message) == seqio.dict_to_tfexample(tensors)
     records = decoding.Messages.of_records(np.frombuffer(bytearray(data), np.uint8), len(messages))
     assert parser(SCHEMA)(records).to_pylist() == examples[1:]
     # Protobuf orders the features in its own way, and leaves out empty lists.
-    rewritten = decoding.Messages.of_list([tf.train.Example.FromString(m).SerializeToString() for m in messages])
+    rewritten = decoding.Messages.of_list(
+        [tf.train.Example.FromString(m).SerializeToString() for m in messages]
+    )
     backwards = parser(SCHEMA)(rewritten[np.arange(len(messages))[::-1]])
     assert backwards.to_pylist() == examples[:0:-1]
     # Windows are cut by size, so a chunk's size is part of a saved order.
@@ -65,10 +76,16 @@ def test_records_hold_what_seqio_would_write_and_parse_back(examples):
 
 
 @settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 255)), max_size=3), st.integers(0, 3))
+@given(
+    st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 255)), max_size=3), st.integers(0, 3)
+)
 def test_altered_bytes_are_refused_or_read_as_protobuf_reads_them(changes, missing):
     schema = pa.schema({"ids": pa.large_list(pa.int64()), "words": pa.large_list(chunks.TEXT)})
-    message = bytearray(seqio.dict_to_tfexample({"ids": [1, 300, -1], "words": [b"a", b"bc"]}).SerializeToString(deterministic=True))  # fmt: skip
+    message = bytearray(
+        seqio.dict_to_tfexample({"ids": [1, 300, -1], "words": [b"a", b"bc"]}).SerializeToString(
+            deterministic=True
+        )
+    )
     for place, byte in changes:
         message[place % len(message)] = byte
     message = bytes(message[: len(message) - missing])
@@ -82,11 +99,18 @@ def test_altered_bytes_are_refused_or_read_as_protobuf_reads_them(changes, missi
         stored = tf.train.Example.FromString(message).features.feature
     except DecodeError:  # In a part that we have no need to read.
         return
-    assert parsed == [{"ids": list(stored["ids"].int64_list.value), "words": list(stored["words"].bytes_list.value)}]
+    assert parsed == [
+        {
+            "ids": list(stored["ids"].int64_list.value),
+            "words": list(stored["words"].bytes_list.value),
+        }
+    ]
 
 
 def test_records_that_do_not_match_the_info_file_are_refused():
-    messages = decoding.Messages.of_list([seqio.dict_to_tfexample({"a": v}).SerializeToString() for v in ([], [1, 2])])
+    messages = decoding.Messages.of_list(
+        [seqio.dict_to_tfexample({"a": v}).SerializeToString() for v in ([], [1, 2])]
+    )
     for kind in (pa.int32(), pa.large_list(chunks.TEXT)):
         with pytest.raises(LookupError, match="a"):
             parser(pa.schema({"a": kind}))(messages)
@@ -103,8 +127,11 @@ def test_a_chunk_survives_tf_data(examples):
 
 def test_seqio_reads_our_booleans(tool):
     source = seqio.FunctionDataSource(
-        lambda split, shuffle_files: tf.data.Dataset.from_tensors({"a": True, "b": [False, True]}), ["train"]
+        lambda split, shuffle_files: tf.data.Dataset.from_tensors({"a": True, "b": [False, True]}),
+        ["train"],
     )
     task = seqio.TaskRegistry.add("t", source, {}, [seqio.CacheDatasetPlaceholder()])
     tool()
-    assert helpers.plain(task.get_dataset(None, use_cached=True)) == [{"a": True, "b": [False, True]}]
+    assert helpers.plain(task.get_dataset(None, use_cached=True)) == [
+        {"a": True, "b": [False, True]}
+    ]

@@ -53,7 +53,9 @@ def test_defining_reads_nothing():
             "m/Mixture.tasks = [('later', 1)]",
         ]
     )
-    tasks.register(tasks.Task("hub", seqio.TextLineDataSource({"train": "none"}), vocabulary="no-such/model"))
+    tasks.register(
+        tasks.Task("hub", seqio.TextLineDataSource({"train": "none"}), vocabulary="no-such/model")
+    )
     assert set(seqio.TaskRegistry.names()) == {"wiki", "hub"}
 
 
@@ -103,14 +105,19 @@ def test_a_scope_overrides_a_python_task_in_place_and_no_other(sentence_model):
     assert (get("x"), read("x"), read("y")) == (task, ["bb"], ["yy"])
     rate = mixture.rate_per_task_name["x"]
     assert (rate.temperature, rate.scale, task.shuffle_buffer_size) == (5, 2, 7)
-    tasks.load(gin_bindings=["Task.vocabulary = 'never.model'", f"y/Task.vocabulary = '{sentence_model}'"])
+    tasks.load(
+        gin_bindings=["Task.vocabulary = 'never.model'", f"y/Task.vocabulary = '{sentence_model}'"]
+    )
     assert (read("x"), other.vocabulary.name) == (["bb"], sentence_model)
 
 
 def test_a_scope_overrides_a_plain_seqio_task(sentence_model):
     steps = [functools.partial(seqio.preprocessors.tokenize, copy_pretokenized=True)]
     task = seqio.TaskRegistry.add(
-        "p", tasks.Text("a.txt"), {"targets": seqio.Feature(tasks.vocabulary(sentence_model))}, steps
+        "p",
+        tasks.Text("a.txt"),
+        {"targets": seqio.Feature(tasks.vocabulary(sentence_model))},
+        steps,
     )
     tasks.load(gin_bindings=["p/Task.vocabulary = 'bytes'", "p/tokenize.copy_pretokenized = False"])
     assert helpers.plain(task.get_dataset(None)) == [{"targets": helpers.BYTES.encode("aa")}]
@@ -135,7 +142,11 @@ def test_bindings_reach_the_users_steps_and_their_helpers(tool):
         tasks.register(tasks.Task(name, tasks.Text("a.txt"), preprocessors=steps, vocabulary="bytes") for name in "xy")
     """,
     )
-    flags = ["--module_import=my_steps", "--gin_bindings=x/wrap.start = '<'", "--gin_bindings=x/ending.text = '>'"]
+    flags = [
+        "--module_import=my_steps",
+        "--gin_bindings=x/wrap.start = '<'",
+        "--gin_bindings=x/ending.text = '>'",
+    ]
     tool(*flags)
     assert read("x") == read("x", use_cached=True) == ["<aa>"]
     assert read("y") == read("y", use_cached=True) == ["aa."]
@@ -147,7 +158,11 @@ def test_bindings_reach_the_users_steps_and_their_helpers(tool):
 def test_a_task_for_each_file(tool):
     for name in ("pt-BR", "de", "2nd.ed"):
         write(f"langs/{name}.txt", [name])
-    statements = ["hb/TaskPerFile.source = @Text()", "hb/Text.files = 'langs/*.txt'", "hb/Task.vocabulary = 'bytes'"]
+    statements = [
+        "hb/TaskPerFile.source = @Text()",
+        "hb/Text.files = 'langs/*.txt'",
+        "hb/Task.vocabulary = 'bytes'",
+    ]
     statements += ["hb_de/Text.files = 'b.txt'", "m/Mixture.tasks = [('hb_.*', 1)]"]
     tool(f"--gin_file={write('hb.gin', statements)}")
     assert {name: read(name) for name in get("m").shares()} == {
@@ -164,7 +179,11 @@ def test_a_task_for_each_file(tool):
 def test_a_task_for_each_folder_from_python():
     for path in ("en/train.txt", "en/dev.txt", "fr/train.txt"):
         write(path, [path])
-    tasks.register(tasks.TaskPerFile("w", tasks.Text({"train": "*/train.txt", "dev": "*/dev.txt"}), vocabulary="bytes"))
+    tasks.register(
+        tasks.TaskPerFile(
+            "w", tasks.Text({"train": "*/train.txt", "dev": "*/dev.txt"}), vocabulary="bytes"
+        )
+    )
     assert (get("w_en").splits, read("w_en", split="dev"), get("w_fr").splits) == (
         ("train", "dev"),
         ["en/dev.txt"],
@@ -172,7 +191,9 @@ def test_a_task_for_each_folder_from_python():
     )
 
 
-@pytest.mark.parametrize(("name", "scope"), [("a:b", "a_colon_b"), ("c4_v2.2", "c4_v2_dot_2"), ("2wiki", "_2wiki")])
+@pytest.mark.parametrize(
+    ("name", "scope"), [("a:b", "a_colon_b"), ("c4_v2.2", "c4_v2_dot_2"), ("2wiki", "_2wiki")]
+)
 def test_names_that_gin_cannot_spell(name, scope):
     assert names.scope_of(name) == scope
     tasks.load(gin_bindings=[*WIKI, f"wiki/Task.name = '{name}'", f"{scope}/Text.files = 'b.txt'"])
@@ -237,7 +258,9 @@ def test_another_programs_bindings_pass():
         wiki/tasks.Text.files = 'a.txt'
     """,
     )
-    tasks.load("t5x.gin", ["infer_eval/DatasetConfig.batch_size = 8", "Trainer.num_microbatches = 2"])
+    tasks.load(
+        "t5x.gin", ["infer_eval/DatasetConfig.batch_size = 8", "Trainer.num_microbatches = 2"]
+    )
     assert read("wiki") == ["aa"]
 
 

@@ -19,9 +19,13 @@ def test_appended(rows, kind):
 
 @given(ROWS, TYPES, st.lists(st.integers(0, 99), min_size=14, max_size=30))
 def test_take(rows, kind, places):
-    chunk = pa.record_batch({"ids": pa.array(rows, pa.large_list(kind)), "number": range(len(rows))}).slice(1)
+    chunk = pa.record_batch(
+        {"ids": pa.array(rows, pa.large_list(kind)), "number": range(len(rows))}
+    ).slice(1)
     indexes = np.array(places) % chunk.num_rows
-    assert chunks.take(chunk, indexes).to_pylist() == [{"ids": rows[i + 1], "number": i + 1} for i in indexes]
+    assert chunks.take(chunk, indexes).to_pylist() == [
+        {"ids": rows[i + 1], "number": i + 1} for i in indexes
+    ]
 
 
 @given(ROWS, TYPES | st.just(pa.float32()), st.integers(0, 4))
@@ -30,4 +34,6 @@ def test_heads(rows, kind, length):
     result = chunks.heads(column, np.minimum(column.value_lengths().to_numpy(), length))
     expected = pa.array([row[:length] for row in rows[1:]], pa.large_list(kind))
     assert result == expected
-    assert result.nbytes == expected.nbytes  # A mixture's rates, and so its saved states, depend on it.
+    assert (
+        result.nbytes == expected.nbytes
+    )  # A mixture's rates, and so its saved states, depend on it.

@@ -30,26 +30,55 @@ def pair(example):
     [
         [P.tokenize, CACHE, P.append_eos],
         [pair, P.tokenize, CACHE, P.append_eos_after_trim],
-        [functools.partial(P.rekey, key_map={"inputs": "targets", "targets": None}), P.tokenize_and_append_eos, CACHE],
-        [pair, CACHE, functools.partial(P.tokenize, copy_pretokenized=False), P.truncate_inputs_left, P.append_eos],
-        [P.tokenize, CACHE, lambda ds: ds.skip(2).filter(lambda x: tf.size(x["targets"]) > 9), P.append_eos],
+        [
+            functools.partial(P.rekey, key_map={"inputs": "targets", "targets": None}),
+            P.tokenize_and_append_eos,
+            CACHE,
+        ],
+        [
+            pair,
+            CACHE,
+            functools.partial(P.tokenize, copy_pretokenized=False),
+            P.truncate_inputs_left,
+            P.append_eos,
+        ],
+        [
+            P.tokenize,
+            CACHE,
+            lambda ds: ds.skip(2).filter(lambda x: tf.size(x["targets"]) > 9),
+            P.append_eos,
+        ],
     ],
 )
 def test_steps_mean_what_they_do_in_seqio(tool, sentence_model, steps):
-    task = text_task("t", LINES, "test", preprocessors=steps, vocabulary=seqio.SentencePieceVocabulary(sentence_model))
+    task = text_task(
+        "t",
+        LINES,
+        "test",
+        preprocessors=steps,
+        vocabulary=seqio.SentencePieceVocabulary(sentence_model),
+    )
     tool()
     lengths = {"inputs": 7, "targets": 12}
-    expected = seqio.Task("t", task.source, task.output_features, steps).get_dataset(lengths, "test", shuffle=False)
+    expected = seqio.Task("t", task.source, task.output_features, steps).get_dataset(
+        lengths, "test", shuffle=False
+    )
     for use_cached in (False, True):
-        assert plain(task.get_dataset(lengths, "test", use_cached, shuffle=False)) == plain(expected)
+        assert plain(task.get_dataset(lengths, "test", use_cached, shuffle=False)) == plain(
+            expected
+        )
 
 
 def test_by_default_targets_are_split_and_pairs_are_trimmed():
     whole = text_task("lm", ["abcdefgh", "xy"])
-    ids = [example["targets"] for example in plain(whole.get_dataset({"targets": 4}, shuffle=False))]
+    ids = [
+        example["targets"] for example in plain(whole.get_dataset({"targets": 4}, shuffle=False))
+    ]
     assert ids == [[100, 101, 102, 103], [104, 105, 106, 107], [1], [123, 124, 1]]
     pairs = tasks.Task(
-        "qa", tasks.Table(write("qa.csv", ["q,a", "abcdef,x"]), {"inputs": "q", "targets": "a"}), vocabulary="bytes"
+        "qa",
+        tasks.Table(write("qa.csv", ["q,a", "abcdef,x"]), {"inputs": "q", "targets": "a"}),
+        vocabulary="bytes",
     )
     (example,) = plain(pairs.get_dataset({"inputs": 3, "targets": 3}))
     assert (example["inputs"], example["targets"]) == ([100, 101, 1], [123, 1])
@@ -62,14 +91,17 @@ def test_defaults_over_a_seqio_source_and_a_vocabulary_without_batches(tool):
     tool()
     for use_cached in (False, True):
         assert [
-            x["targets"] for x in plain(task.get_dataset({"targets": 3}, use_cached=use_cached, shuffle=False))
+            x["targets"]
+            for x in plain(task.get_dataset({"targets": 3}, use_cached=use_cached, shuffle=False))
         ] == [[98, 32, 97], [0xE005]]
     assert isinstance(task.replace(name="u"), tasks.Task)
 
 
 def test_inputs_that_would_be_left_out_are_an_error():
     task = text_task(
-        "t", ["x"], preprocessors=[P.tokenize, seqio.map_over_dataset(lambda x: {**x, "inputs": x["targets"]})]
+        "t",
+        ["x"],
+        preprocessors=[P.tokenize, seqio.map_over_dataset(lambda x: {**x, "inputs": x["targets"]})],
     )
     with pytest.raises(tasks.TaskcacheError, match="output_features"):
         task.get_dataset(None)
@@ -91,13 +123,21 @@ def test_each_epoch_has_every_example_once_in_a_new_order(tool, small_windows, u
 def test_hosts_with_their_own_seeds_get_equal_disjoint_parts(tool, small_windows, kind):
     write("1.txt", LINES[:200])
     write("2.txt", LINES[200:])
-    source = seqio.TextLineDataSource({"train": "*.txt"}) if kind == "foreign source" else tasks.Text("*.txt")
+    source = (
+        seqio.TextLineDataSource({"train": "*.txt"})
+        if kind == "foreign source"
+        else tasks.Text("*.txt")
+    )
     steps = [lambda ds: ds.take(1000), P.tokenize, CACHE] if kind == "foreign step" else None
     task = tasks.Task("t", source, preprocessors=steps, vocabulary="bytes", shuffle_buffer_size=10)
     tasks.register(task)
     tool()
     parts = [
-        texts(task.get_dataset(None, use_cached=kind == "cached", seed=h, shard_info=seqio.ShardInfo(h, 7)))
+        texts(
+            task.get_dataset(
+                None, use_cached=kind == "cached", seed=h, shard_info=seqio.ShardInfo(h, 7)
+            )
+        )
         for h in range(7)
     ]
     assert sorted(line for part in parts for line in part) == sorted(LINES)
@@ -108,20 +148,30 @@ def test_a_large_source_is_divided_by_pieces(monkeypatch):
     monkeypatch.setattr(windows, "_SHARED_READ_BYTES", 0)
     monkeypatch.setattr("tasks.reading.pipeline._PIECE_BYTES", 1000)
     task = text_task("t", LINES)
-    parts = [texts(task.get_dataset(None, seed=h, shard_info=seqio.ShardInfo(h, 3))) for h in range(3)]
+    parts = [
+        texts(task.get_dataset(None, seed=h, shard_info=seqio.ShardInfo(h, 3))) for h in range(3)
+    ]
     assert sorted(line for part in parts for line in part) == sorted(LINES)
 
 
 @pytest.mark.parametrize("foreign", [False, True])
 def test_a_checkpoint_restores_the_iterator(tool, small_windows, foreign):
-    steps = [P.tokenize, CACHE, *([lambda ds: ds.filter(lambda x: True)] if foreign else []), P.append_eos]
+    steps = [
+        P.tokenize,
+        CACHE,
+        *([lambda ds: ds.filter(lambda x: True)] if foreign else []),
+        P.append_eos,
+    ]
     text_task("t", LINES, preprocessors=steps, shuffle_buffer_size=10)
     text_task("u", ["other"])
     tasks.register(tasks.Mixture("m", ["t", "u"], 1))
     tool()
     for name in ("t", "m"):
         make = functools.partial(
-            seqio.get_mixture_or_task(name).get_dataset, {"targets": 99}, use_cached=True, num_epochs=None
+            seqio.get_mixture_or_task(name).get_dataset,
+            {"targets": 99},
+            use_cached=True,
+            num_epochs=None,
         )
         first, second = iter(make()), iter(make())
         collections.deque((next(first) for _ in range(130)), 0)
@@ -133,9 +183,14 @@ def test_a_checkpoint_restores_the_iterator(tool, small_windows, foreign):
 
 def test_the_evaluator_scores_a_cached_split(tool):
     def accuracy(targets, predictions):
-        return {"accuracy": sum(t == p for t, p in zip(targets, predictions, strict=True)) / len(targets)}
+        return {
+            "accuracy": sum(t == p for t, p in zip(targets, predictions, strict=True))
+            / len(targets)
+        }
 
-    source = tasks.Table({"validation": write("v.csv", ["q,a", "1,one", "2,two"])}, {"inputs": "q", "targets": "a"})
+    source = tasks.Table(
+        {"validation": write("v.csv", ["q,a", "1,one", "2,two"])}, {"inputs": "q", "targets": "a"}
+    )
     tasks.register(tasks.Task("qa", source, vocabulary="bytes", metric_fns=[accuracy]))
     tool()
     evaluator = seqio.Evaluator("qa", seqio.EncDecFeatureConverter(pack=False), use_cached=True)
@@ -176,9 +231,15 @@ def test_every_way_to_iterate_gives_the_same_examples():
             total += tf.size(example["targets"])
         return total
 
-    assert count(dataset) == count(iter(dataset)) == sum(len(example["targets"]) for example in expected)
+    assert (
+        count(dataset)
+        == count(iter(dataset))
+        == sum(len(example["targets"]) for example in expected)
+    )
     iterator = iter(dataset)
-    assert helpers.plain([tf.function(lambda: next(iterator))(), iterator.get_next()]) == expected[:2]
+    assert (
+        helpers.plain([tf.function(lambda: next(iterator))(), iterator.get_next()]) == expected[:2]
+    )
     arrays, resumed = dataset.as_numpy_iterator(), dataset.as_numpy_iterator()
     next(arrays)
     resumed.restore(arrays.save())

@@ -4,18 +4,14 @@ import threading
 import time
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import seqio
 import tensorflow as tf
-from hypothesis import given
-from hypothesis import strategies as st
 from seqio.utils import trim_and_pack_dataset
 
 import tasks
 from tasks import Loader
-from tasks.batching import arrangement, groups
-from tasks.batching.model_features import ModelFeatures
+from tasks.batching import groups
 from tasks.cache.folder import Cache
 from tasks.preprocessors import concatenate, span_corruption
 from tasks.reading import windows
@@ -23,7 +19,11 @@ from tests import helpers
 from tests.helpers import decode, prose, text_task
 
 P, CACHE = seqio.preprocessors, seqio.CacheDatasetPlaceholder()
-LM, TRAIN, ONCE = seqio.LMFeatureConverter, {"shuffle": True, "num_epochs": None}, {"shuffle": True, "num_epochs": 1}
+LM, TRAIN, ONCE = (
+    seqio.LMFeatureConverter,
+    {"shuffle": True, "num_epochs": None},
+    {"shuffle": True, "num_epochs": 1},
+)
 
 
 @pytest.fixture
@@ -36,73 +36,17 @@ def small_groups(monkeypatch):
 
 def segments(batches):
     for batch in batches:
-        for tokens, ids in zip(batch["decoder_target_tokens"], batch["decoder_segment_ids"], strict=True):
+        for tokens, ids in zip(
+            batch["decoder_target_tokens"], batch["decoder_segment_ids"], strict=True
+        ):
             yield from (decode(tokens[ids == segment]) for segment in range(1, ids.max() + 1))
 
 
 def take(loader, count):
-    return [{name: array.tolist() for name, array in batch.items()} for batch in itertools.islice(loader, count)]
-
-
-@pytest.mark.parametrize("pack", [False, True])
-@pytest.mark.parametrize(
-    "kind",
-    [
-        LM,
-        seqio.EncDecFeatureConverter,
-        seqio.PrefixLMFeatureConverter,
-        lambda **k: seqio.PrefixLMFeatureConverter(False, **k),
-    ],
-)
-def test_features_are_seqios_row_for_row(kind, pack):
-    converter = kind(pack=pack, bos_id=5)
-    lengths = {name: {"inputs": 9, "targets": 14}[name] for name in converter.TASK_FEATURES}
-    random = np.random.default_rng(0)
-    examples = [
-        {name: random.integers(1, 99, random.integers(1, most + 1)).tolist() for name, most in lengths.items()}
-        for _ in range(60)
+    return [
+        {name: array.tolist() for name, array in batch.items()}
+        for batch in itertools.islice(loader, count)
     ]
-    chunk = pa.RecordBatch.from_pylist(examples, pa.schema(dict.fromkeys(lengths, pa.large_list(pa.int32()))))
-    features = ModelFeatures.of(converter, lengths)
-    rows = (
-        arrangement.packed(features.lengths(chunk), features.widths)
-        if pack
-        else arrangement.one_each(60, features.widths)
-    )
-    ours = features.build(chunk, rows)(0, len(rows))
-
-    # A full example after each row makes seqio's packer close the row there.
-    full = {name: [1] * most for name, most in lengths.items()}
-    fed = [
-        x
-        for start, stop in itertools.pairwise(rows.bounds)
-        for x in (*(examples[i] for i in rows.examples[start:stop]), full)
-    ]
-    signature = {name: tf.TensorSpec([None], tf.int32) for name in lengths}
-    for row in range(0, len(rows), 7):
-        start = rows.bounds[row] + row
-        part = fed[start : rows.bounds[row + 1] + row]
-        dataset = tf.data.Dataset.from_generator(part.__iter__, output_signature=signature)
-        assert helpers.plain(converter(dataset, lengths)) == [
-            {name: array[row].tolist() for name, array in ours.items()}
-        ]
-
-
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 20)), min_size=1), st.integers(29, 99))
-def test_arrangements_hold_every_example_once_and_within_bounds(pairs, budget):
-    lengths = np.array(pairs)
-    for arranged in (
-        arrangement.packed(lengths, [9, 20]),
-        arrangement.budgeted(lengths, budget, 0),
-        arrangement.budgeted_in_few_shapes(lengths, budget, [9, 20], 0),
-    ):
-        assert sorted(arranged.examples) == list(range(len(pairs)))
-        for slot, (start, stop) in enumerate(itertools.pairwise(arranged.bounds)):
-            inside = lengths[arranged.examples[start:stop]]
-            assert ((inside.sum(axis=0) if arranged.is_packed else inside) <= arranged.widths[slot]).all()
-            assert arranged.is_packed or len(inside) <= arranged.heights[slot] <= budget / max(
-                1, arranged.widths[slot].sum()
-            )
 
 
 def test_packing_fills_rows_and_loses_nothing():
@@ -114,14 +58,21 @@ def test_packing_fills_rows_and_loses_nothing():
     weights = np.concatenate([batch["decoder_loss_weights"] for batch in batches])
     assert len(weights) % 7 == 0
     assert weights[weights.any(axis=1)].mean() > 0.985
-    assert loader.counts() == {"t": {"examples": len(lines), "tokens": weights.sum(), "trimmed_tokens": 0}}
+    assert loader.counts() == {
+        "t": {"examples": len(lines), "tokens": weights.sum(), "trimmed_tokens": 0}
+    }
 
 
 def test_id_0_is_a_token():
     source = seqio.FunctionDataSource(
-        lambda split, shuffle_files: tf.data.Dataset.from_tensors({"targets": [0, 7, 0, 8]}).repeat(2), ["train"]
+        lambda split, shuffle_files: tf.data.Dataset.from_tensors({"targets": [0, 7, 0, 8]}).repeat(
+            2
+        ),
+        ["train"],
     )
-    task = seqio.Task("t", source, {"targets": seqio.Feature(seqio.PassThroughVocabulary(9), add_eos=False)})
+    task = seqio.Task(
+        "t", source, {"targets": seqio.Feature(seqio.PassThroughVocabulary(9), add_eos=False)}
+    )
     (row,) = Loader(task, {"targets": 9}, LM(), **ONCE)
     assert row["decoder_segment_ids"].tolist() == [1, 1, 1, 1, 2, 2, 2, 2, 0]
     assert row["decoder_loss_weights"].tolist() == [1] * 8 + [0]
@@ -129,18 +80,36 @@ def test_id_0_is_a_token():
 
 @pytest.mark.parametrize("count", [2, 500])
 @pytest.mark.parametrize("batching", [{"batch_size": 3}, {"max_tokens": 400}])
-def test_on_a_finite_pass_hosts_take_equal_steps_and_share_everything(small_groups, count, batching):
+def test_on_a_finite_pass_hosts_take_equal_steps_and_share_everything(
+    small_groups, count, batching
+):
     text_task("t", prose(count))
     converter = LM(pack="batch_size" in batching)
     hosts = [
-        list(Loader("t", {"targets": 200}, converter, seed=h, shard_info=seqio.ShardInfo(h, 4), **batching, **ONCE))
+        list(
+            Loader(
+                "t",
+                {"targets": 200},
+                converter,
+                seed=h,
+                shard_info=seqio.ShardInfo(h, 4),
+                **batching,
+                **ONCE,
+            )
+        )
         for h in range(4)
     ]
     assert len({len(batches) for batches in hosts}) == 1
     tokens = np.concatenate(
-        [b["decoder_target_tokens"][b["decoder_loss_weights"] == 1] for batches in hosts for b in batches]
+        [
+            b["decoder_target_tokens"][b["decoder_loss_weights"] == 1]
+            for batches in hosts
+            for b in batches
+        ]
     )
-    assert sorted(decode(line) for line in np.split(tokens, np.flatnonzero(tokens == 1)[:-1])) == sorted(prose(count))
+    assert sorted(
+        decode(line) for line in np.split(tokens, np.flatnonzero(tokens == 1)[:-1])
+    ) == sorted(prose(count))
 
 
 @seqio.map_over_dataset(num_seeds=1)
@@ -156,7 +125,12 @@ class OwnConverter(LM):
     ("steps", "converter", "options", "replays"),
     [
         ([P.append_eos], LM(), {"batch_size": 5}, False),
-        ([P.append_eos], LM(), {"batch_size": 2, "num_epochs": 2, "shard_info": seqio.ShardInfo(1, 2)}, False),
+        (
+            [P.append_eos],
+            LM(),
+            {"batch_size": 2, "num_epochs": 2, "shard_info": seqio.ShardInfo(1, 2)},
+            False,
+        ),
         ([P.append_eos], LM(pack=False), {"max_tokens": 300}, False),
         ([P.append_eos, concatenate], LM(), {"batch_size": 5}, False),
         ([span_corruption, P.append_eos], seqio.EncDecFeatureConverter(), {"batch_size": 5}, False),
@@ -166,7 +140,9 @@ class OwnConverter(LM):
         ([P.append_eos], OwnConverter(), {"batch_size": 5}, True),
     ],
 )
-def test_a_restored_loader_gives_the_batches_of_an_unbroken_one(tool, small_groups, steps, converter, options, replays):
+def test_a_restored_loader_gives_the_batches_of_an_unbroken_one(
+    tool, small_groups, steps, converter, options, replays
+):
     for name, lines in (("a", prose(400)), ("b", prose(600)[-30:])):
         text_task(
             name,
@@ -179,7 +155,8 @@ def test_a_restored_loader_gives_the_batches_of_an_unbroken_one(tool, small_grou
     lengths = dict.fromkeys(converter.TASK_FEATURES if converter else ["targets"], 80)
     mixture = tasks.Mixture("m", [("a", 3), ("b", 1)])
     unbroken, restored = (
-        Loader(mixture, lengths, converter, **{"use_cached": True, **TRAIN, **options}) for _ in range(2)
+        Loader(mixture, lengths, converter, **{"use_cached": True, **TRAIN, **options})
+        for _ in range(2)
     )
     states, batches = [], []
     for _ in range(120):
@@ -224,7 +201,9 @@ def test_resuming_late_reads_no_more_than_resuming_early(tool, small_groups, mon
     state = loader.get_state()
     loader.close()
     blocks, read = [], Cache.blocks
-    monkeypatch.setattr(Cache, "blocks", lambda *arguments: blocks.extend(arguments[2]) or read(*arguments))
+    monkeypatch.setattr(
+        Cache, "blocks", lambda *arguments: blocks.extend(arguments[2]) or read(*arguments)
+    )
     loader.set_state(state)
     next(loader)
     assert 0 < len(blocks) < 50
@@ -235,7 +214,11 @@ def test_a_state_from_something_else_is_refused(tool):
     tool()
 
     def make(task=task, **changes):
-        return Loader(task, {"targets": 8}, **{"feature_converter": LM(), "use_cached": True, **TRAIN, **changes})
+        return Loader(
+            task,
+            {"targets": 8},
+            **{"feature_converter": LM(), "use_cached": True, **TRAIN, **changes},
+        )
 
     state = make().get_state()
     for loader, reason in (
@@ -259,7 +242,12 @@ def test_the_order_is_the_same_in_every_release(tool):
     text_task("b", list("XYZ"))
     tool()
     loader = Loader(
-        tasks.Mixture("m", [("a", 2), ("b", 1)]), {"targets": 6}, LM(), use_cached=True, batch_size=4, **TRAIN
+        tasks.Mixture("m", [("a", 2), ("b", 1)]),
+        {"targets": 6},
+        LM(),
+        use_cached=True,
+        batch_size=4,
+        **TRAIN,
     )
     assert "".join(segments(itertools.islice(loader, 2))) == "eYebZfXYdafYeaZacYXecYca"
     unpacked = Loader("a", {"targets": 2}, use_cached=True, batch_size=14, seed=1, **TRAIN)
@@ -269,13 +257,16 @@ def test_the_order_is_the_same_in_every_release(tool):
 def test_token_budgets():
     text_task("t", prose(3000))
     batches = [
-        b["decoder_loss_weights"] for b in Loader("t", {"targets": 128}, LM(pack=False), max_tokens=1024, **ONCE)
+        b["decoder_loss_weights"]
+        for b in Loader("t", {"targets": 128}, LM(pack=False), max_tokens=1024, **ONCE)
     ]
     widths = [batch.shape[1] for batch in batches]
     assert max(batch.size for batch in batches) <= 1024
     assert sum(batch.sum() for batch in batches) > 0.95 * sum(batch.size for batch in batches)
     assert widths[:20] not in (sorted(widths[:20]), sorted(widths[:20])[::-1])
-    rounded = Loader("t", {"targets": 128}, LM(pack=False), max_tokens=1024, round_shapes=True, **ONCE)
+    rounded = Loader(
+        "t", {"targets": 128}, LM(pack=False), max_tokens=1024, round_shapes=True, **ONCE
+    )
     assert {batch["decoder_loss_weights"].shape for batch in rounded} <= {
         (1024 // width, width) for width in (8, 16, 32, 64, 128)
     }
@@ -289,7 +280,9 @@ def test_trimmed_tokens_are_counted():
 
 
 def test_an_error_never_passes_for_the_end_and_threads_stop():
-    tasks.register(tasks.Task("bad", tasks.Text(helpers.write("bad.txt", b"ok\n\xff\n")), vocabulary="bytes"))
+    tasks.register(
+        tasks.Task("bad", tasks.Text(helpers.write("bad.txt", b"ok\n\xff\n")), vocabulary="bytes")
+    )
     text_task("t", ["x"])
     before = set(threading.enumerate())
     loader = Loader("bad", {"targets": 4}, LM(), **ONCE)
@@ -312,7 +305,12 @@ def test_as_dataset_gives_the_same_batches():
 
 @pytest.mark.parametrize(
     ("converter", "options"),
-    [(LM(), {"batch_size": 256}), (LM(pack=False), {"max_tokens": 256}), (None, {"batch_size": 3}), (None, {})],
+    [
+        (LM(), {"batch_size": 256}),
+        (LM(pack=False), {"max_tokens": 256}),
+        (None, {"batch_size": 3}),
+        (None, {}),
+    ],
 )
 def test_as_dataset_with_large_varying_and_single_rows(converter, options):
     text_task("t", prose(600))
@@ -332,11 +330,15 @@ def test_tiny_epochs_keep_their_order_and_resume_anywhere(tool):
     tool()
 
     def make(host):
-        return Loader("t", {"targets": 128}, use_cached=True, shard_info=seqio.ShardInfo(host, 4), **TRAIN)
+        return Loader(
+            "t", {"targets": 128}, use_cached=True, shard_info=seqio.ShardInfo(host, 4), **TRAIN
+        )
 
     # Parts of 3, 3, 3 and 4 examples rotate, so that four epochs give a host all of them.
     texts = [decode(row["targets"]) for row in take(make(1), 130)]
-    assert all(sorted(texts[start : start + 13]) == sorted(prose(13)) for start in range(0, 130, 13))
+    assert all(
+        sorted(texts[start : start + 13]) == sorted(prose(13)) for start in range(0, 130, 13)
+    )
     saving, restored = make(2), make(2)
     take(saving, 3001)
     restored.set_state(saving.get_state())
@@ -348,19 +350,29 @@ def test_joining_documents_after_a_map_loses_nothing_and_fills_every_window(coun
     steps = [seqio.map_over_dataset(lambda example: example), P.tokenize, P.append_eos, concatenate]
     task = text_task("t", ["0123456789"] * count, preprocessors=steps)
     expected = [2048] * (count * 11 // 2048) + [count * 11 % 2048]
-    assert [int(row["targets_lengths"]) for row in Loader(task, {"targets": 2048}, **ONCE)] == expected
+    assert [
+        int(row["targets_lengths"]) for row in Loader(task, {"targets": 2048}, **ONCE)
+    ] == expected
     assert [len(example["targets"]) for example in task.get_dataset({"targets": 2048})] == expected
 
 
 def test_a_state_saved_after_a_resume_resumes_too(tool, small_groups):
-    text_task("t", prose(900), preprocessors=[P.tokenize, CACHE, concatenate], shuffle_buffer_size=20)
+    text_task(
+        "t", prose(900), preprocessors=[P.tokenize, CACHE, concatenate], shuffle_buffer_size=20
+    )
     tool()
-    loaders = [Loader("t", {"targets": 80}, LM(), use_cached=True, batch_size=5, **TRAIN) for _ in range(3)]
+    loaders = [
+        Loader("t", {"targets": 80}, LM(), use_cached=True, batch_size=5, **TRAIN) for _ in range(3)
+    ]
     take(loaders[0], 70)
     for saving, restored in itertools.pairwise(loaders):
         restored.set_state(saving.get_state())
         assert take(restored, 1) == take(saving, 1)
-    assert helpers.plain(loaders[2].as_dataset().take(30)) == take(loaders[2], 30) == take(loaders[0], 31)[1:]
+    assert (
+        helpers.plain(loaders[2].as_dataset().take(30))
+        == take(loaders[2], 30)
+        == take(loaders[0], 31)[1:]
+    )
 
 
 def test_another_converter_sees_every_feature_and_its_empty_batches_keep_their_shape():
@@ -370,7 +382,9 @@ def test_another_converter_sees_every_feature_and_its_empty_batches_keep_their_s
             return super()._convert_features(dataset, lengths)
 
     text_task("t", ["x"])
-    (batch,) = Loader("t", {"targets": 16}, Watching(), batch_size=8, shard_info=seqio.ShardInfo(1, 2), **ONCE)
+    (batch,) = Loader(
+        "t", {"targets": 16}, Watching(), batch_size=8, shard_info=seqio.ShardInfo(1, 2), **ONCE
+    )
     assert batch["decoder_loss_weights"].tolist() == [[0] * 16] * 8
 
 
@@ -384,7 +398,9 @@ def test_closing_does_not_wait_for_the_next_group():
             yield {"targets": [5] * 100}
 
     def read(split, shuffle_files):
-        return tf.data.Dataset.from_generator(endless, output_signature={"targets": tf.TensorSpec([None], tf.int32)})
+        return tf.data.Dataset.from_generator(
+            endless, output_signature={"targets": tf.TensorSpec([None], tf.int32)}
+        )
 
     features = {"targets": seqio.Feature(seqio.PassThroughVocabulary(256), add_eos=False)}
     task = tasks.Task("t", seqio.FunctionDataSource(read, ["train"]), features, [])
@@ -396,7 +412,9 @@ def test_closing_does_not_wait_for_the_next_group():
 def ids_task(examples, **features):
     signature = {name: tf.TensorSpec([None], tf.int32) for name in examples[0]}
     source = seqio.FunctionDataSource(
-        lambda split, shuffle_files: tf.data.Dataset.from_generator(examples.__iter__, output_signature=signature),
+        lambda split, shuffle_files: tf.data.Dataset.from_generator(
+            examples.__iter__, output_signature=signature
+        ),
         ["train"],
     )
     feature = seqio.Feature(seqio.PassThroughVocabulary(99), add_eos=False)
@@ -406,7 +424,14 @@ def ids_task(examples, **features):
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize(
     "example",
-    [([5, 6], []), ([], [7]), ([5, 6, 5, 6, 5], [7]), ([5], [7] * 6), ([5] * 9, [7]), ([5] * 4, [7] * 9)],
+    [
+        ([5, 6], []),
+        ([], [7]),
+        ([5, 6, 5, 6, 5], [7]),
+        ([5], [7] * 6),
+        ([5] * 9, [7]),
+        ([5] * 4, [7] * 9),
+    ],
 )
 def test_prefix_lm_is_seqios_on_empty_and_overlong_features(example, pack):
     task = ids_task([dict(zip(["inputs", "targets"], example, strict=True))])
@@ -431,10 +456,15 @@ def test_a_converter_that_would_drop_the_prompts_is_refused(converter):
 def test_seqios_packer_is_refused_a_feature_with_real_zeros(shift):
     class Masked(LM):
         def _convert_features(self, dataset, lengths):
-            masked = dataset.map(lambda x: {**x, "mask": tf.cast(x["targets"] < 7, tf.int32) + shift})
+            masked = dataset.map(
+                lambda x: {**x, "mask": tf.cast(x["targets"] < 7, tf.int32) + shift}
+            )
             packed = trim_and_pack_dataset(masked, dict.fromkeys(["targets", "mask"], 6))
             return packed.map(
-                lambda x: {**self._convert_example(x), "decoder_loss_weights": tf.maximum(x["mask"] - shift, 0)}
+                lambda x: {
+                    **self._convert_example(x),
+                    "decoder_loss_weights": tf.maximum(x["mask"] - shift, 0),
+                }
             )
 
     loader = Loader(ids_task([{"targets": [5, 8]}] * 2), {"targets": 6}, Masked(), **ONCE)

@@ -66,7 +66,11 @@ def test_the_tool_rebuilds_what_would_differ_and_says_why(tool, name, reason):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("strings", "output_features"), ("overlap", "trained on it"), ("f_string", "formats a tensor")],
+    [
+        ("strings", "output_features"),
+        ("overlap", "trained on it"),
+        ("f_string", "formats a tensor"),
+    ],
 )
 def test_the_tool_refuses_what_needs_another_definition(tool, name, message):
     before = helpers.snapshot("cache")

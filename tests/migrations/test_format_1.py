@@ -27,10 +27,14 @@ def test_a_cache_of_format_1_opens(tool, project):
         "THREE!",
         "FOUR!",
     ]
-    loader = tasks.Loader("tiny", {"targets": 8}, use_cached=True, shuffle=True, num_epochs=None, batch_size=3)
+    loader = tasks.Loader(
+        "tiny", {"targets": 8}, use_cached=True, shuffle=True, num_epochs=None, batch_size=3
+    )
     saved = json.loads(pathlib.Path("loader_state.json").read_text())
     loader.set_state(saved["state"])
-    assert [helpers.decode(row) for _ in range(3) for row in next(loader)["targets"]] == saved["following"]
+    assert [helpers.decode(row) for _ in range(3) for row in next(loader)["targets"]] == saved[
+        "following"
+    ]
 
 
 def ours():
@@ -53,7 +57,12 @@ def ours():
     }
 
 
-RELEASED_HASHES = {'steps': '8aaeeb7346beae8c520a41ef0034ef6f', 'default steps': 'd060e16f0849ef080b0981df86481254', 'sources': '2c5722ec58f80b0959958eb2f66bb2ef', 'vocabularies': 'f1f231a5b1a039ab92f7156de26e8853'}
+RELEASED_HASHES = {
+    "steps": "8aaeeb7346beae8c520a41ef0034ef6f",
+    "default steps": "d060e16f0849ef080b0981df86481254",
+    "sources": "2c5722ec58f80b0959958eb2f66bb2ef",
+    "vocabularies": "f1f231a5b1a039ab92f7156de26e8853",
+}
 
 
 @pytest.mark.parametrize("renamed", [False, True])

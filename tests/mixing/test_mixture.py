@@ -2,7 +2,6 @@ import collections
 import csv
 import functools
 import itertools
-import json
 import pathlib
 
 import numpy as np
@@ -26,15 +25,22 @@ KEEP_ALL = lambda dataset: dataset.filter(lambda example: True)  # noqa: E731
 def three_languages(tool, **arguments):
     """Their lengths and bytes to a character differ, so shares of examples, tokens and characters do."""
     lengths = np.random.default_rng(0).lognormal(0, 0.8, 1500)
-    for (name, letter), mean, count in zip(LETTERS.items(), (60, 6, 12), (1500, 900, 100), strict=True):
-        text_task(name, [letter * int(1 + mean * length) for length in lengths[:count]], **arguments)
+    for (name, letter), mean, count in zip(
+        LETTERS.items(), (60, 6, 12), (1500, 900, 100), strict=True
+    ):
+        text_task(
+            name, [letter * int(1 + mean * length) for length in lengths[:count]], **arguments
+        )
     tool("--enable_char_counts")
 
 
 def delivered(mixture, lengths, unit):
     """Counts a long stream by the first byte of each character, or by every byte."""
     batches = itertools.islice(
-        tasks.Loader(mixture, lengths, use_cached=True, shuffle=True, num_epochs=None, batch_size=1000), 40
+        tasks.Loader(
+            mixture, lengths, use_cached=True, shuffle=True, num_epochs=None, batch_size=1000
+        ),
+        40,
     )
     ids = np.concatenate([batch[name].ravel() for batch in batches for name in lengths])
     counts = np.bincount(ids[(ids >= 3) & (ids < 259)] - 3, minlength=256)
@@ -50,37 +56,59 @@ def delivered(mixture, lengths, unit):
     [
         (None, {"targets": 48}),
         ([P.tokenize, CACHE, P.append_eos_after_trim], {"targets": 49}),
-        ([P.tokenize, CACHE, tasks.preprocessors.span_corruption, P.append_eos], {"inputs": 32, "targets": 16}),
-        ([P.tokenize, CACHE, seqio.map_over_dataset(lambda x: {"targets": x["targets"][:24]})], {"targets": 48}),
+        (
+            [P.tokenize, CACHE, tasks.preprocessors.span_corruption, P.append_eos],
+            {"inputs": 32, "targets": 16},
+        ),
+        (
+            [P.tokenize, CACHE, seqio.map_over_dataset(lambda x: {"targets": x["targets"][:24]})],
+            {"targets": 48},
+        ),
     ],
 )
 def test_characters_are_delivered_in_their_shares(tool, steps, lengths):
     three_languages(tool, preprocessors=steps, vocabulary=tasks.vocabulary("bytes", 10))
     mixture = Mixture("m", ["[abc]"], rates.Characters(temperature=3))
     roots = {name: helpers.stats(name)["targets_source_chars"] ** (1 / 3) for name in LETTERS}
-    assert mixture.shares() == pytest.approx({name: root / sum(roots.values()) for name, root in roots.items()})
+    assert mixture.shares() == pytest.approx(
+        {name: root / sum(roots.values()) for name, root in roots.items()}
+    )
     assert delivered(mixture, lengths, "characters") == pytest.approx(mixture.shares(), rel=0.02)
 
 
 def test_fixed_shares_of_tokens_in_nested_mixtures(tool):
     three_languages(tool, preprocessors=[P.tokenize, CACHE])
-    mixture = Mixture("m", [("a", 0.7), (Mixture("rest", [("b", 1), ("c", 2)], unit="tokens"), 0.3)], unit="tokens")
+    mixture = Mixture(
+        "m",
+        [("a", 0.7), (Mixture("rest", [("b", 1), ("c", 2)], unit="tokens"), 0.3)],
+        unit="tokens",
+    )
     assert mixture.shares() == pytest.approx({"a": 0.7, "b": 0.1, "c": 0.2})
-    assert delivered(mixture, {"targets": 30}, "tokens") == pytest.approx(mixture.shares(), rel=0.02)
+    assert delivered(mixture, {"targets": 30}, "tokens") == pytest.approx(
+        mixture.shares(), rel=0.02
+    )
 
 
 def test_numbers_and_seqios_rates_share_examples_as_in_seqio(tool):
     three_languages(tool)
-    by_characters = functools.partial(seqio.mixing_rate_num_characters, char_count_name="targets_chars", temperature=2)
+    by_characters = functools.partial(
+        seqio.mixing_rate_num_characters, char_count_name="targets_chars", temperature=2
+    )
     for rate in (3, seqio.mixing_rate_num_examples, by_characters, rates.Examples(2, 1000, 3)):
         plain = seqio.Mixture("plain", list(LETTERS), rate)
         expected = {task.name: plain.get_rate(task) / plain.total_rate for task in plain.tasks}
         mixture = Mixture("m", list(LETTERS), rate)
         assert mixture.shares() == pytest.approx(expected)
         assert mixture.get_rate(plain.tasks[0]) == pytest.approx(plain.get_rate(plain.tasks[0]))
-    drawn = collections.Counter(text[0] for text in texts(mixture.get_dataset(None, use_cached=True).take(1000)))
-    assert {name: drawn[letter] / 1000 for name, letter in LETTERS.items()} == pytest.approx(expected, abs=0.005)
-    assert rates.Tokens(temperature=2)(plain.tasks[0]) == helpers.stats("a")["targets_tokens"] ** 0.5
+    drawn = collections.Counter(
+        text[0] for text in texts(mixture.get_dataset(None, use_cached=True).take(1000))
+    )
+    assert {name: drawn[letter] / 1000 for name, letter in LETTERS.items()} == pytest.approx(
+        expected, abs=0.005
+    )
+    assert (
+        rates.Tokens(temperature=2)(plain.tasks[0]) == helpers.stats("a")["targets_tokens"] ** 0.5
+    )
     nested = Mixture("top", ["a", Mixture("bc", ["b", "c"], 1)], seqio.mixing_rate_num_examples)
     assert nested.shares() == pytest.approx({"a": 0.6, "b": 0.2, "c": 0.2})
 
@@ -108,7 +136,9 @@ def test_unimax_caps_what_is_delivered(tool):
     mixture = Mixture("m", list(LETTERS), rates.UniMax(9000, max_epochs=2))
     kept = sum(min(len(line), 10) for line in pathlib.Path("c.txt").read_text().split())
     assert mixture.shares(sequence_length={"targets": 30})["c"] == pytest.approx(2 * kept / 9000)
-    assert delivered(mixture, {"targets": 30}, "characters")["c"] == pytest.approx(2 * kept / 9000, rel=0.02)
+    assert delivered(mixture, {"targets": 30}, "characters")["c"] == pytest.approx(
+        2 * kept / 9000, rel=0.02
+    )
     total = sum(helpers.stats(name)["targets_chars"] for name in LETTERS)
     with pytest.raises(tasks.TaskcacheError, match=f"at most {total:,} "):
         Mixture("m", list(LETTERS), rates.UniMax(1e9)).shares()
@@ -120,8 +150,12 @@ def test_unimax_caps_what_is_delivered(tool):
 def test_the_schedule_holds_every_rate(weights, seed):
     shares = np.array(weights) / sum(weights)
     draws = np.concatenate([schedule.draws(shares, number, np.inf, seed) for number in range(6)])
-    assert np.abs(np.bincount(draws, minlength=len(shares)) - shares * 6 * schedule.ROUND).max() <= 1
-    assert np.abs(np.bincount(draws[3000:5000], minlength=len(shares)) - shares * 2000).max() <= 3 + len(shares)
+    assert (
+        np.abs(np.bincount(draws, minlength=len(shares)) - shares * 6 * schedule.ROUND).max() <= 1
+    )
+    assert np.abs(
+        np.bincount(draws[3000:5000], minlength=len(shares)) - shares * 2000
+    ).max() <= 3 + len(shares)
 
 
 def test_phases_switch_at_their_points_and_tasks_read_on():
@@ -134,7 +168,9 @@ def test_phases_switch_at_their_points_and_tasks_read_on():
         ]
     )
     seen = texts(seqio.get_mixture_or_task("run").get_dataset({"targets": 9}, seed=0).take(900))
-    assert [sum(text[0] == "a" for text in part) for part in (seen[:200], seen[200:600], seen[600:])] == [200, 200, 0]
+    assert [
+        sum(text[0] == "a" for text in part) for part in (seen[:200], seen[200:600], seen[600:])
+    ] == [200, 200, 0]
     assert len(set(seen)) == 401
     assert seqio.get_mixture_or_task("run").shares(at=2000) == {"a": 0.5, "b": 0.5}
     assert tasks.report("run", {"targets": 9}, 4000).tasks[0].token_share == pytest.approx(0.5)
@@ -147,7 +183,11 @@ def test_endings(tool, steps):
     tool()
     read = {"sequence_length": None, "use_cached": True, "num_epochs": 1}
     assert len(set(texts(Mixture("m", [("few", 1), ("many", 1e-9)]).get_dataset(**read)))) == 22
-    assert 4 <= len(texts(Mixture("m", ["few", "many"], 1, stop_on_empty=True).get_dataset(**read))) <= 6
+    assert (
+        4
+        <= len(texts(Mixture("m", ["few", "many"], 1, stop_on_empty=True).get_dataset(**read)))
+        <= 6
+    )
 
 
 @pytest.mark.parametrize("kind", ["cached", "uncached", "foreign"])
@@ -177,7 +217,11 @@ def test_a_task_that_a_filter_empties_is_an_error(tool, declared):
     text_task(
         "a",
         helpers.prose(500),
-        preprocessors=[P.tokenize, CACHE, tasks.preprocessors.per_example(nothing) if declared else nothing],
+        preprocessors=[
+            P.tokenize,
+            CACHE,
+            tasks.preprocessors.per_example(nothing) if declared else nothing,
+        ],
     )
     tool()
     with pytest.raises(tasks.TaskcacheError, match="'a': It gives no examples"):
@@ -190,7 +234,11 @@ def test_hosts_that_share_a_seed_draw_differently():
     for name in "ab":
         text_task(name, [name] * 4)
     first, second = (
-        texts(Mixture("m", ["a", "b"], 1).get_dataset(None, seed=0, shard_info=seqio.ShardInfo(h, 2)).take(60))
+        texts(
+            Mixture("m", ["a", "b"], 1)
+            .get_dataset(None, seed=0, shard_info=seqio.ShardInfo(h, 2))
+            .take(60)
+        )
         for h in (0, 1)
     )
     assert first != second
@@ -206,7 +254,10 @@ def test_rates_without_a_cache(tool):
                 vocabulary="bytes",
             )
         )
-    assert Mixture("m", ["a", "b", ("unknown", 0)], rates.Examples()).shares() == {"a": 0.25, "b": 0.75}
+    assert Mixture("m", ["a", "b", ("unknown", 0)], rates.Examples()).shares() == {
+        "a": 0.25,
+        "b": 0.75,
+    }
     with pytest.raises(tasks.TaskcacheError, match="python -m cache_tool --tasks=unknown"):
         Mixture("m", ["a", "unknown"], rates.Examples()).shares()
 
@@ -247,30 +298,3 @@ def test_mistakes_name_the_mixture_and_the_member(sentence_model, members, messa
     with pytest.raises(tasks.TaskcacheError, match=f"'m'.*{message}"):
         tasks.register(Mixture("loop", ["m"], 1), Mixture("m", members))
         seqio.get_mixture_or_task("m").get_dataset()
-
-
-def test_the_report(tool, monkeypatch):
-    three_languages(tool, preprocessors=[P.tokenize, CACHE])
-    tasks.register(Mixture("<b>$x$", list(LETTERS), 1, unit="tokens"))
-    monkeypatch.setattr("tasks.cache.folder.Cache.blocks", None)
-    flags = ["report", "--tasks=<b>$x$", "--sequence_length=30", "--budget=60000"]
-    figures = json.loads(tool(*flags, "--json", "--html=page.html").out)["tasks"][2]
-    lengths = np.array([len(line) for line in pathlib.Path("c.txt").read_bytes().split()])
-    kept = np.minimum(lengths, 30).sum()
-    assert (figures["name"], figures["tokens"], figures["repeated"]) == ("c", lengths.sum(), True)
-    assert [figures[key] for key in ("token_share", "epochs", "trimmed_share")] == pytest.approx(
-        [1 / 3, 20000 / kept, 1 - kept / lengths.sum()]
-    )
-    assert "repeated over 4 times" in tool(*flags).out
-    page = pathlib.Path("page.html").read_text()
-    assert "&lt;b&gt;$x$" in page and "<b>" not in page and "http" not in page.split("base64")[0]
-    assert page.count("<img") == tasks.report("<b>$x$", {"targets": 30}, 1e5)._repr_html_().count("<img") == 3
-
-
-def test_joined_documents_count_as_full_windows(tool):
-    for name, lines in (("a", ["short"] * 3000), ("b", ["x" * 1000] * 99), ("c", ["tiny"])):
-        text_task(name, lines, preprocessors=[P.tokenize, CACHE, tasks.preprocessors.concatenate])
-    tool()
-    figures = tasks.report(Mixture("m", ["[abc]"], 1, unit="tokens"), {"targets": 2048}, 45_000).tasks
-    assert [task.example_share for task in figures] == pytest.approx([1 / 3] * 3)
-    assert figures[0].epochs == pytest.approx(1, rel=0.01)

@@ -13,13 +13,19 @@ from tests import helpers
 
 P = seqio.preprocessors
 FEATURES = dict.fromkeys(["inputs", "targets"], seqio.Feature(tasks.vocabulary("bytes", 100)))
-CHUNKS = st.lists(st.lists(st.lists(st.integers(3, 258), max_size=60), max_size=4), min_size=1, max_size=3)
+CHUNKS = st.lists(
+    st.lists(st.lists(st.integers(3, 258), max_size=60), max_size=4), min_size=1, max_size=3
+)
 
 
 def run(step, lengths, parts, seed=0):
     steps, carried, kind = Steps([step], FEATURES, lengths), {}, pa.large_list(pa.int32())
     chunks = [pa.record_batch({"targets": pa.array(part, kind)}) for part in parts]
-    return [row for chunk in chunks for row in steps.on_chunk(chunk, seed, carried, chunk is chunks[-1]).to_pylist()]
+    return [
+        row
+        for chunk in chunks
+        for row in steps.on_chunk(chunk, seed, carried, chunk is chunks[-1]).to_pylist()
+    ]
 
 
 def joined(parts):
@@ -29,7 +35,8 @@ def joined(parts):
 @given(CHUNKS, st.integers(1, 20))
 def test_splitting_and_joining_keep_every_token(parts, length):
     pieces, windows = (
-        [row["targets"] for row in run(step, {"targets": length}, parts)] for step in (split_long, concatenate)
+        [row["targets"] for row in run(step, {"targets": length}, parts)]
+        for step in (split_long, concatenate)
     )
     assert joined([pieces]) == joined([windows]) == joined(parts)
     assert all(len(piece) <= length for piece in pieces)
@@ -48,8 +55,13 @@ def test_filling_the_spans_back_in_gives_the_text(parts, length, seed):
     restored = []
     for row in run(span_corruption, {"inputs": length, "targets": length}, parts, seed):
         starts = [index for index, token in enumerate(row["targets"]) if token > 258]
-        assert [row["targets"][start] for start in starts] == list(range(358, 358 - len(starts), -1))
-        spans = {row["targets"][a]: row["targets"][a + 1 : b] for a, b in itertools.pairwise([*starts, None])}
+        assert [row["targets"][start] for start in starts] == list(
+            range(358, 358 - len(starts), -1)
+        )
+        spans = {
+            row["targets"][a]: row["targets"][a + 1 : b]
+            for a, b in itertools.pairwise([*starts, None])
+        }
         restored += [each for token in row["inputs"] for each in spans.get(token, [token])]
         assert len(row["inputs"]) < length and all(spans.values())
     assert restored == joined(parts)
@@ -68,12 +80,18 @@ def test_t5s_lengths_and_too_few_sentinels():
 @pytest.mark.parametrize("foreign", [[], [lambda dataset: dataset.take(-1)]])
 def test_random_steps_differ_by_epoch_and_host_and_repeat_with_the_seed(foreign):
     task = helpers.text_task(
-        "t", ["x" * 60] * 2, preprocessors=[P.tokenize, seqio.CacheDatasetPlaceholder(), *foreign, prefix_lm]
+        "t",
+        ["x" * 60] * 2,
+        preprocessors=[P.tokenize, seqio.CacheDatasetPlaceholder(), *foreign, prefix_lm],
     )
 
     def cuts(host):
         dataset = task.get_dataset(
-            {"inputs": 60, "targets": 60}, shuffle=False, seed=1, shard_info=seqio.ShardInfo(host, 2), num_epochs=8
+            {"inputs": 60, "targets": 60},
+            shuffle=False,
+            seed=1,
+            shard_info=seqio.ShardInfo(host, 2),
+            num_epochs=8,
         )
         return [len(example["inputs"]) for example in dataset]
 

@@ -17,9 +17,15 @@ P = seqio.preprocessors
 def test_stateful_noise_does_not_repeat_from_window_to_window(global_seed, op_seed, declared):
     def noise(example):
         draw = functools.partial(tf.random.uniform, [2], 0, 1 << 30, tf.int32, op_seed)
-        return {"targets": tf.cond(tf.size(example["targets"]) > 0, draw, draw) if declared else draw()}
+        return {
+            "targets": tf.cond(tf.size(example["targets"]) > 0, draw, draw) if declared else draw()
+        }
 
-    step = tasks.preprocessors.per_example(lambda ds: ds.map(noise)) if declared else seqio.map_over_dataset(noise)
+    step = (
+        tasks.preprocessors.per_example(lambda ds: ds.map(noise))
+        if declared
+        else seqio.map_over_dataset(noise)
+    )
     task = helpers.text_task("t", ["x"] * 3000, preprocessors=[P.tokenize, step])
     tf.random.set_seed(global_seed)
     try:
@@ -35,7 +41,9 @@ def test_noise_from_a_tf_function_resumes_exactly():
     def loader():
         draw = tf.function(lambda: tf.random.uniform([2], 0, 1 << 30, tf.int32, seed=3))
         step = seqio.map_over_dataset(lambda _: {"targets": draw()}, num_parallel_calls=1)
-        task = tasks.Task("t", tasks.Text("t.txt"), preprocessors=[P.tokenize, step], vocabulary="bytes")
+        task = tasks.Task(
+            "t", tasks.Text("t.txt"), preprocessors=[P.tokenize, step], vocabulary="bytes"
+        )
         return tasks.Loader(task, {"targets": 2}, shuffle=False, num_epochs=25, batch_size=70_000)
 
     unbroken, resumed = loader(), loader()
@@ -49,7 +57,9 @@ def test_a_per_example_step_may_read_its_input_again():
         assert next(iter(dataset.take(1)), None) is not None
         return dataset.concatenate(dataset)
 
-    task = helpers.text_task("t", ["ab", "cd"], preprocessors=[P.tokenize, tasks.preprocessors.per_example(twice)])
+    task = helpers.text_task(
+        "t", ["ab", "cd"], preprocessors=[P.tokenize, tasks.preprocessors.per_example(twice)]
+    )
     batch = next(tasks.Loader(task, {"targets": 2}, shuffle=False, num_epochs=1, batch_size=4))
     assert list(map(helpers.decode, batch["targets"])) == ["ab", "cd", "ab", "cd"]
 

@@ -23,14 +23,18 @@ QA = {"inputs": "question", "targets": "short answer"}
 CLEAN = [{"inputs": "007", "targets": "NA"}, {"inputs": 'a, "b"\nc', "targets": "1e5"}]
 
 
-@given(st.text(st.sampled_from("ab é\u2028\x0c\r\n"), max_size=40), st.integers(1, 9), st.booleans())
+@given(
+    st.text(st.sampled_from("ab é\u2028\x0c\r\n"), max_size=40), st.integers(1, 9), st.booleans()
+)
 def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
     source = tasks.Text(write("a.txt", b"\xef\xbb\xbf" * bom + text.encode()))
     ended = text.split("\n" if "\n" in text else "\r")
     expected = [line.rstrip("\r").encode() for line in ended if line.encode().strip()]
     assert [row["targets"].encode() for row in rows(source)] == expected
     pieces = source.pieces(source.find_files("train"), size + 3)
-    assert [t for p in pieces for chunk in source.read("train", p) for t in chunk.column(0).to_pylist()] == expected
+    assert [
+        t for p in pieces for chunk in source.read("train", p) for t in chunk.column(0).to_pylist()
+    ] == expected
 
 
 @given(
@@ -41,7 +45,10 @@ def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
 def test_a_bad_line_is_numbered_wherever_the_file_is_cut(before, end, size):
     source = tasks.Text(write("a.txt", end.join([*before, b"x\xff", b"more"])))
     with pytest.raises(tasks.TaskcacheError, match=f"a.txt, line {len(before) + 1}: .*utf-8"):
-        [list(source.read("train", piece)) for piece in source.pieces(source.find_files("train"), size)]
+        [
+            list(source.read("train", piece))
+            for piece in source.pieces(source.find_files("train"), size)
+        ]
 
 
 def test_compression_encodings_and_whole_files():
@@ -52,7 +59,10 @@ def test_compression_encodings_and_whole_files():
         "a.bz2": bz2.compress(data),
     }
     sources = [tasks.Text(write(name, content)) for name, content in packed.items()]
-    sources += [tasks.Text(write(name, data.decode().encode(name)), encoding=name) for name in ("utf-16", "cp1252")]
+    sources += [
+        tasks.Text(write(name, data.decode().encode(name)), encoding=name)
+        for name in ("utf-16", "cp1252")
+    ]
     assert all(rows(source) == [{"targets": "é"}, {"targets": "two"}] for source in sources)
     assert rows(tasks.Text("a.gz", "doc", whole_files=True)) == [{"doc": "é\ntwo"}]
     with pytest.raises(tasks.TaskcacheError, match="utf-16"):
@@ -73,8 +83,13 @@ def test_overlapping_globs_and_hidden_files():
         lambda big: tasks.Text(write("a.txt", b"ok\n" + big)),
         lambda big: tasks.Text(write("a.gz", gzip.compress(big, 1))),
         lambda big: tasks.Text(write("a.txt", big.replace(b"xxxx", b"xxx\n")), whole_files=True),
-        lambda big: tasks.Table(write("a.csv", b'text,id\n"' + big.replace(b"x" * 64, b"x" * 63 + b"\n"))),
-        lambda big: (pq.write_table(pa.table({"text": [big]}), "a.parquet"), tasks.Parquet("a.parquet"))[1],
+        lambda big: tasks.Table(
+            write("a.csv", b'text,id\n"' + big.replace(b"x" * 64, b"x" * 63 + b"\n"))
+        ),
+        lambda big: (
+            pq.write_table(pa.table({"text": [big]}), "a.parquet"),
+            tasks.Parquet("a.parquet"),
+        )[1],
     ],
 )
 def test_an_example_over_the_limit_is_refused(source, monkeypatch):
@@ -85,10 +100,16 @@ def test_an_example_over_the_limit_is_refused(source, monkeypatch):
 
 def test_a_line_of_16_gigabytes_is_refused_under_a_memory_cap():
     write("a.txt.gz", gzip.compress(b"x" * (16 << 20)) * 1024)
-    write("a.gin", ["t/Task.source = @Text()", "t/Text.files = 'a.txt.gz'", "t/Task.vocabulary = 'bytes'"])
+    write(
+        "a.gin",
+        ["t/Task.source = @Text()", "t/Text.files = 'a.txt.gz'", "t/Task.vocabulary = 'bytes'"],
+    )
     cap = "import resource, runpy; resource.setrlimit(resource.RLIMIT_DATA, (6 << 30,) * 2)"
     _, err = helpers.python(
-        "-c", f"{cap}; runpy.run_module('cache_tool', {{}}, '__main__')", "--gin_file=a.gin", status=1
+        "-c",
+        f"{cap}; runpy.run_module('cache_tool', {{}}, '__main__')",
+        "--gin_file=a.gin",
+        status=1,
     )
     assert "a.txt.gz, line 1: an example is larger than the limit of 64 MiB" in err
     assert "Traceback" not in err
@@ -110,7 +131,14 @@ def test_tables_as_people_save_them(content):
 
 @given(
     st.lists(
-        st.tuples(*[st.text(st.sampled_from('a ,;"\né'), max_size=6).map("x{}".format).map(lambda t: t[::-1])] * 2),
+        st.tuples(
+            *[
+                st.text(st.sampled_from('a ,;"\né'), max_size=6)
+                .map("x{}".format)
+                .map(lambda t: t[::-1])
+            ]
+            * 2
+        ),
         min_size=1,
     ),
     st.sampled_from(",;"),
@@ -121,7 +149,9 @@ def test_what_the_csv_module_writes_is_read_back_in_blocks_of_any_size(records, 
     csv.writer(file, delimiter=delimiter).writerows([QA.values(), *records])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lines, "BLOCK_BYTES", block)
-        assert [tuple(row.values()) for row in rows(tasks.Table(write("a.csv", file.getvalue()), QA))] == records
+        assert [
+            tuple(row.values()) for row in rows(tasks.Table(write("a.csv", file.getvalue()), QA))
+        ] == records
 
 
 @pytest.mark.parametrize(
@@ -135,31 +165,45 @@ def test_what_the_csv_module_writes_is_read_back_in_blocks_of_any_size(records, 
 )
 def test_a_stray_quote_in_a_tsv_is_text(cells):
     path = write("a.tsv", ["question\tshort answer", "\t".join(cells[:2]), "\t".join(cells[2:])])
-    if cells[1] == '"open':  # As CSV this would be one row of three cells, which two columns rule out.
+    if (
+        cells[1] == '"open'
+    ):  # As CSV this would be one row of three cells, which two columns rule out.
         with pytest.raises(tasks.TaskcacheError, match="line 2"):
             rows(tasks.Table(path, QA))
-        assert [cell for row in rows(tasks.Table(path, QA, quoted=False)) for cell in row.values()] == cells
+        assert [
+            cell for row in rows(tasks.Table(path, QA, quoted=False)) for cell in row.values()
+        ] == cells
     else:
         assert [cell for row in rows(tasks.Table(path, QA)) for cell in row.values()] == cells
 
 
 def test_format_strings_and_tables_without_a_header():
     source = tasks.Table(
-        write("a.tsv", ["why, then\tbecause"]), {"inputs": "q: {q} {{c}}: {c}", "targets": "c"}, names=["q", "c"]
+        write("a.tsv", ["why, then\tbecause"]),
+        {"inputs": "q: {q} {{c}}: {c}", "targets": "c"},
+        names=["q", "c"],
     )
     assert rows(source) == [{"inputs": "q: why, then {c}: because", "targets": "because"}]
-    assert rows(tasks.Table(write("one.csv", ["text", "a, b", '"c, d"']))) == [{"targets": "a, b"}, {"targets": "c, d"}]
+    assert rows(tasks.Table(write("one.csv", ["text", "a, b", '"c, d"']))) == [
+        {"targets": "a, b"},
+        {"targets": "c, d"},
+    ]
 
 
 @pytest.mark.parametrize("odd_line", [[], [' {"id": 1.50, "a": {"b": ["late"]}, "ok": true}']])
 def test_json_lines_and_parquet_reach_inside(odd_line):
-    records = [{"id": 7, "a": {"b": ["x\u2028y", "z"]}, "ok": False}, {"ok": True, "a": {"b": ["é"]}, "id": 8}]
+    records = [
+        {"id": 7, "a": {"b": ["x\u2028y", "z"]}, "ok": False},
+        {"ok": True, "a": {"b": ["é"]}, "id": 8},
+    ]
     columns = {"inputs": "{id} {ok}", "targets": "a.b.0"}
     expected = [{"inputs": "7 false", "targets": "x\u2028y"}, {"inputs": "8 true", "targets": "é"}]
-    path = write("a.jsonl", [*(json.dumps(record, ensure_ascii=False) for record in records), "", *odd_line])
-    assert rows(tasks.JsonLines(path, columns)) == expected + [{"inputs": "1.50 true", "targets": "late"}] * len(
-        odd_line
+    path = write(
+        "a.jsonl", [*(json.dumps(record, ensure_ascii=False) for record in records), "", *odd_line]
     )
+    assert rows(tasks.JsonLines(path, columns)) == expected + [
+        {"inputs": "1.50 true", "targets": "late"}
+    ] * len(odd_line)
     pq.write_table(pa.Table.from_pylist(records), "a.parquet")
     assert rows(tasks.Parquet("a.parquet", columns)) == expected
 
@@ -186,7 +230,11 @@ def test_a_bad_row_stops_the_build_or_is_counted(tool, name, bad, cause):
     write(name, b"\n".join([b"text,id" if is_table else b"", good, bad, good]))
     for mode in ("error", "skip"):
         tasks.register(
-            tasks.Task(mode, (tasks.Table if is_table else tasks.JsonLines)(name, on_bad_row=mode), vocabulary="bytes")
+            tasks.Task(
+                mode,
+                (tasks.Table if is_table else tasks.JsonLines)(name, on_bad_row=mode),
+                vocabulary="bytes",
+            )
         )
     assert cause in tool("--tasks=error", fails=f"{name}, line 3").err
     assert f"skipped 1 bad row in {name}" in tool("--tasks=skip").err
@@ -208,7 +256,11 @@ def test_a_holdout_is_stable_and_keeps_copies_together():
         return {split: {row["targets"] for row in rows(source, split)} for split in source.splits}
 
     first, grown = splits(prose(2000)), splits(prose(3000)[::-1] * 2)
-    assert [round(len(first[split]) / 2000, 1) for split in ("train", "validation", "test")] == [0.7, 0.1, 0.2]
+    assert [round(len(first[split]) / 2000, 1) for split in ("train", "validation", "test")] == [
+        0.7,
+        0.1,
+        0.2,
+    ]
     assert sum(map(len, grown.values())) == len(prose(3000))
     assert all(first[split] <= grown[split] for split in first)
     assert sorted(splits([str(n) for n in range(12)])["test"]) == ["5", "6", "9"]
@@ -260,7 +312,9 @@ def test_a_lone_cr_is_text_where_lines_end_with_lf(end):
         tasks.Table(write("a.csv", end.join(["id,text", "1,one\r half", "2,two"]))),
         tasks.Table(write("b.csv", end.join(['1,"one\r half"', "2,two"])), names=["id", "text"]),
         tasks.Table(write("a.tsv", end.join(["text\tid", "one\r half\t1", "two\t2"]))),
-        tasks.JsonLines(write("a.jsonl", end.join(['{"text":\r"one\\r half"}', '{"text": "two"}']))),
+        tasks.JsonLines(
+            write("a.jsonl", end.join(['{"text":\r"one\\r half"}', '{"text": "two"}']))
+        ),
     ]
     for source in sources:
         assert [row["targets"] for row in rows(source)] == expected
@@ -278,7 +332,11 @@ def bucket(monkeypatch):
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
-    settings = {"key": "test", "secret": "test", "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
+    settings = {
+        "key": "test",
+        "secret": "test",
+        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+    }
     monkeypatch.setitem(fsspec.config.conf, "s3", settings)
     filesystem = fsspec.filesystem("s3")
     filesystem.mkdir("corpus")
@@ -294,20 +352,30 @@ def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):
     files = {
         "Text": ("a.txt", "\n".join(content).encode()),
         "Table": ("a.csv.gz", gzip.compress(table.getvalue().encode())),
-        "JsonLines": ("a.jsonl", "\n".join(json.dumps({"text": line}) for line in content).encode()),
+        "JsonLines": (
+            "a.jsonl",
+            "\n".join(json.dumps({"text": line}) for line in content).encode(),
+        ),
         "Parquet": ("a.parquet", parquet.getvalue()),
     }
     statements = ["Task.vocabulary = 'bytes'"]
     for kind, (name, data) in files.items():
         bucket.pipe(f"corpus/{kind}/{name}", data)
-        statements += [f"t{kind}/Task.source = @{kind}()", f"t{kind}/{kind}.files = 's3://corpus/{kind}/*'"]
+        statements += [
+            f"t{kind}/Task.source = @{kind}()",
+            f"t{kind}/{kind}.files = 's3://corpus/{kind}/*'",
+        ]
     tool(f"--gin_file={write('a.gin', statements)}")
     for kind in files:
         for use_cached in (False, True):
             seen = []
             for host in range(2):
-                request = tasks.reading.pipeline.Request(use_cached=use_cached, shard_info=seqio.ShardInfo(host, 2))
-                stream = tasks.reading.pipeline.Pipeline(describe(seqio.TaskRegistry.get("t" + kind)), request).stream(host)
+                request = tasks.reading.pipeline.Request(
+                    use_cached=use_cached, shard_info=seqio.ShardInfo(host, 2)
+                )
+                stream = tasks.reading.pipeline.Pipeline(
+                    describe(seqio.TaskRegistry.get("t" + kind)), request
+                ).stream(host)
                 seen += [
                     t.decode()
                     for chunk in tasks.bridge.tf_data.drain(stream)
@@ -324,6 +392,10 @@ def test_text_keeps_the_lines_that_are_not_blank_in_a_chunk_of_the_plain_size(co
     source = tasks.Text(write("a.txt", data))
     (piece,) = source.pieces(source.find_files("train"), 1 << 20)
     found = [chunk.column(0) for chunk in source.read("train", piece)]
-    assert pa.chunked_array(found).to_pylist() == [line for line in data.split(b"\n") if line.strip()]
+    assert pa.chunked_array(found).to_pylist() == [
+        line for line in data.split(b"\n") if line.strip()
+    ]
     # Saved positions depend on the size.
-    assert [column.nbytes for column in found] == [pa.array(c.to_pylist(), c.type).nbytes for c in found]
+    assert [column.nbytes for column in found] == [
+        pa.array(c.to_pylist(), c.type).nbytes for c in found
+    ]

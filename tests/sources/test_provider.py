@@ -17,7 +17,9 @@ PLAIN = {
 
 def source_of(input_types, samples, **arguments):
     return tasks.Provider(
-        tasks.provider(input_types)(lambda settings, name: iter(samples)), write("a.txt", "x"), **arguments
+        tasks.provider(input_types)(lambda settings, name: iter(samples)),
+        write("a.txt", "x"),
+        **arguments,
     )
 
 
@@ -29,8 +31,13 @@ def test_every_type_survives_the_cache_and_batches(tool):
             "_sequence": [value, value],
             "_sub_sequence": [[value], [], [value, value]],
         }.items():
-            declared[kind + suffix], sample[kind + suffix] = getattr(types, kind + suffix)(size), nested
-    task = tasks.Task("t", source_of({**declared, "note": types.text()}, [{**sample, "note": "hi"}]))
+            declared[kind + suffix], sample[kind + suffix] = (
+                getattr(types, kind + suffix)(size),
+                nested,
+            )
+    task = tasks.Task(
+        "t", source_of({**declared, "note": types.text()}, [{**sample, "note": "hi"}])
+    )
     tasks.register(task)
     tool()
     expected = {**sample, "note": b"hi"}
@@ -44,7 +51,12 @@ def test_every_type_survives_the_cache_and_batches(tool):
     for reader, use_cached in ((task, False), (task, True), (by_seqio, True)):
         assert plain(reader.get_dataset(None, use_cached=use_cached)) == [expected]
     (batch,) = tasks.Loader(
-        "t", {"integer_value_sequence": 4}, use_cached=True, shuffle=False, num_epochs=1, batch_size=2
+        "t",
+        {"integer_value_sequence": 4},
+        use_cached=True,
+        shuffle=False,
+        num_epochs=1,
+        batch_size=2,
     )
     assert batch["is_example"].tolist() == [True, False]
     assert batch["integer_value_sequence"].tolist() == [[2, 2, 0, 0], [0] * 4]
@@ -54,8 +66,14 @@ def test_every_type_survives_the_cache_and_batches(tool):
 
 def test_a_row_is_a_dict_a_tuple_or_one_value():
     two = {"words": types.integer_value_sequence(9), "label": types.integer_value(2)}
-    assert rows(source_of(two, [{"label": 1, "words": [3]}, (np.array([3]), True)])) == [{"words": [3], "label": 1}] * 2
-    assert rows(source_of({"words": two["words"]}, [[3], (3,), ([3],), {"words": [3]}])) == [{"words": [3]}] * 4
+    assert (
+        rows(source_of(two, [{"label": 1, "words": [3]}, (np.array([3]), True)]))
+        == [{"words": [3], "label": 1}] * 2
+    )
+    assert (
+        rows(source_of({"words": two["words"]}, [[3], (3,), ([3],), {"words": [3]}]))
+        == [{"words": [3]}] * 4
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,10 +116,15 @@ def test_one_flat_call_defines_the_splits():
     write("data/2.txt", list(range(20, 40)))
     write("data/test.list", "2.txt\r\n\r\n")
     source = tasks.Provider(
-        "mine.numbers", {"train": "data/*.txt"}, {"test": {"offset": 100}}, file_list={"test": "data/test.list"}
+        "mine.numbers",
+        {"train": "data/*.txt"},
+        {"test": {"offset": 100}},
+        file_list={"test": "data/test.list"},
     )
     task = tasks.Task("t", source)
-    assert [x["n"] for x in plain(task.get_dataset(None, "test", shuffle=True))] == list(range(120, 140))
+    assert [x["n"] for x in plain(task.get_dataset(None, "test", shuffle=True))] == list(
+        range(120, 140)
+    )
     batches = list(tasks.Loader(task, {}, shuffle=True, num_epochs=2, batch_size=16))
     seen = np.concatenate([batch["n"] for batch in batches]).tolist()
     assert sorted(seen[:40]) == sorted(seen[40:]) == list(range(40))

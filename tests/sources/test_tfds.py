@@ -12,7 +12,9 @@ class TinyQuestions(tfds.core.GeneratorBasedBuilder):
 
     def _info(self):
         answers = tfds.features.Sequence({"text": tfds.features.Text()})
-        features = tfds.features.FeaturesDict({"question": tfds.features.Text(), "id": np.int64, "answers": answers})
+        features = tfds.features.FeaturesDict(
+            {"question": tfds.features.Text(), "id": np.int64, "answers": answers}
+        )
         return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
     def _split_generators(self, manager):
@@ -20,7 +22,10 @@ class TinyQuestions(tfds.core.GeneratorBasedBuilder):
 
     def _generate_examples(self, count):
         for i in range(count):
-            yield i, {"question": f"q{i}", "id": i, "answers": [{"text": f"a{i}"}, {"text": "other"}]}
+            yield (
+                i,
+                {"question": f"q{i}", "id": i, "answers": [{"text": f"a{i}"}, {"text": "other"}]},
+            )
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +54,11 @@ def test_slices_and_columns_from_gin(tool, data_dir):
         validation = task.get_dataset(None, "validation", use_cached, shuffle=False)
         assert helpers.texts(validation, "inputs") == [f"{i}: q{i}" for i in range(90, 100)]
         parts = [
-            helpers.texts(task.get_dataset(None, use_cached=use_cached, seed=h, shard_info=seqio.ShardInfo(h, 4)))
+            helpers.texts(
+                task.get_dataset(
+                    None, use_cached=use_cached, seed=h, shard_info=seqio.ShardInfo(h, 4)
+                )
+            )
             for h in range(4)
         ]
         assert sorted(text for part in parts for text in part) == sorted(f"a{i}" for i in range(90))
@@ -60,7 +69,10 @@ def test_slices_and_columns_from_gin(tool, data_dir):
 
 def test_sizes_and_mistakes(data_dir):
     source = tasks.Tfds("tiny_questions", data_dir=data_dir)
-    assert {split: source.num_input_examples(split) for split in source.splits} == {"train": 100, "test": 3}
+    assert {split: source.num_input_examples(split) for split in source.splits} == {
+        "train": 100,
+        "test": 3,
+    }
     for changes, message in (
         ({"columns": {"targets": "qestion"}}, "Did you mean 'question'"),
         ({"columns": {"targets": "answers.text"}}, "answers.text.0"),
@@ -80,5 +92,7 @@ def test_seqios_own_tfds_source_is_cached(tool, data_dir):
     ]
     task = seqio.TaskRegistry.add("t", source, {"targets": seqio.Feature(helpers.BYTES)}, steps)
     tool()
-    assert sorted(helpers.texts(task.get_dataset(None, use_cached=True))) == sorted(f"q{i}" for i in range(100))
+    assert sorted(helpers.texts(task.get_dataset(None, use_cached=True))) == sorted(
+        f"q{i}" for i in range(100)
+    )
     assert "built" not in tool().out

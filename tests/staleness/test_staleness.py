@@ -94,7 +94,9 @@ def restart():
         ("vocabulary", "the vocabulary of 'targets' has changed"),
     ],
 )
-def test_a_change_is_an_error_for_readers_and_a_rebuild_of_that_task(built, tool, fallback_model, change, reason):
+def test_a_change_is_an_error_for_readers_and_a_rebuild_of_that_task(
+    built, tool, fallback_model, change, reason
+):
     if change == "new file":
         write("data/2.txt", ["three"])
     elif change == "vocabulary":
@@ -107,7 +109,9 @@ def test_a_change_is_an_error_for_readers_and_a_rebuild_of_that_task(built, tool
         seqio.get_mixture_or_task("m").shares,
         task.get_cached_stats,
     ):
-        with pytest.raises(tasks.TaskcacheError, match=f"(?s)stale.*{reason}.*--tasks=a --module_import=defs"):
+        with pytest.raises(
+            tasks.TaskcacheError, match=f"(?s)stale.*{reason}.*--tasks=a --module_import=defs"
+        ):
             read()
     assert "stale" in tool("list", FLAG).out
     result = tool(FLAG)
@@ -171,7 +175,10 @@ def test_a_plain_seqio_task_is_rebuilt_too(tool):
         seqio.TaskRegistry.reset()
         source = seqio.TextLineDataSource({"train": "*.txt"}, skipped)
         seqio.TaskRegistry.add(
-            "p", source, {}, [seqio.map_over_dataset(lambda x: {"t": x}), seqio.CacheDatasetPlaceholder()]
+            "p",
+            source,
+            {},
+            [seqio.map_over_dataset(lambda x: {"t": x}), seqio.CacheDatasetPlaceholder()],
         )
         assert ("built" in tool().out) == built
     write("2.txt", ["header", "y"])

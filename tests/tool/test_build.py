@@ -30,7 +30,9 @@ def test_the_demo_runs_quietly_in_a_real_process_and_its_mixture_streams():
     tasks.load("configs/demo.gin")
     assert f"{helpers.stats('demo_json')['targets_source_chars']:,}" in out
     assert f"{seqio.get_mixture_or_task('demo').shares()['demo_json']:.2%}" in out
-    dataset = seqio.get_dataset("demo", {"targets": 64}, seqio.LMFeatureConverter(), use_cached=True, batch_size=4)
+    dataset = seqio.get_dataset(
+        "demo", {"targets": 64}, seqio.LMFeatureConverter(), use_cached=True, batch_size=4
+    )
     assert next(iter(dataset))["decoder_target_tokens"].shape == (4, 64)
 
 
@@ -80,7 +82,9 @@ def test_bytes_follow_the_seed_and_not_the_workers_or_the_merge_levels(tool, mon
 def test_threads_share_one_compressed_file_without_changing_the_bytes(tool):
     lines = MANY * 3
     task = tasks.Task(
-        "a", tasks.Text({"test": write("a.gz", gzip.compress("\n".join(lines).encode()))}), vocabulary="bytes"
+        "a",
+        tasks.Text({"test": write("a.gz", gzip.compress("\n".join(lines).encode()))}),
+        vocabulary="bytes",
     )
     tasks.register(task)
     tool("--workers=4")
@@ -101,7 +105,10 @@ def test_shard_count(size, fewest, most, count):
 def test_small_splits_are_spread_evenly_over_the_shards_asked_for(tool, examples):
     task = text_task("a", prose(examples))
     tool("--min_shards=10")
-    counts = [len(list(tf.data.TFRecordDataset(str(path)))) for path in pathlib.Path("cache/a").glob("*tfrecord*")]
+    counts = [
+        len(list(tf.data.TFRecordDataset(str(path))))
+        for path in pathlib.Path("cache/a").glob("*tfrecord*")
+    ]
     assert len(counts) == 10
     assert max(counts) - min(counts) <= 1
     assert sorted(cached(task)) == sorted(prose(examples))
@@ -128,7 +135,9 @@ def test_other_caches(tool):
 
 
 @pytest.mark.parametrize("copy_pretokenized", [True, False])
-def test_characters_are_counted_only_when_asked_and_can_be_added(tool, monkeypatch, copy_pretokenized):
+def test_characters_are_counted_only_when_asked_and_can_be_added(
+    tool, monkeypatch, copy_pretokenized
+):
     steps = [functools.partial(P.tokenize, copy_pretokenized=copy_pretokenized), CACHE]
     text_task("a", ["héllo", "日本"], preprocessors=steps)
     tool("--enable_char_counts", "--output_cache_dir=direct")
@@ -208,7 +217,11 @@ def test_a_failure_in_the_users_code_keeps_its_traceback_and_the_old_cache(tool)
         return example
 
     write("1.txt", ["fine"])
-    tasks.register(tasks.Task("a", tasks.Text("*.txt"), vocabulary="bytes", preprocessors=[picky, P.tokenize, CACHE]))
+    tasks.register(
+        tasks.Task(
+            "a", tasks.Text("*.txt"), vocabulary="bytes", preprocessors=[picky, P.tokenize, CACHE]
+        )
+    )
     tool()
     before = snapshot("cache/a")
     write("2.txt", ["poison"])
@@ -217,7 +230,10 @@ def test_a_failure_in_the_users_code_keeps_its_traceback_and_the_old_cache(tool)
         patch.setattr(sys, "stderr", log)
         assert __import__("cache_tool").main(["--module_import=tasks"]) == 1
     message = pathlib.Path("log").read_text()
-    assert all(part in message for part in ("Traceback", "my own check", "task 'a', split 'train', file 2.txt"))
+    assert all(
+        part in message
+        for part in ("Traceback", "my own check", "task 'a', split 'train', file 2.txt")
+    )
     assert snapshot("cache/a") == before
 
 
@@ -236,7 +252,10 @@ def test_a_foreign_step_sees_each_file_whole_and_in_order(tool):
 def test_features_that_seqio_could_not_read_back_are_refused(tool):
     def add(name, feature):
         source = seqio.FunctionDataSource(
-            lambda split, shuffle_files: tf.data.Dataset.range(1, 4).map(lambda i: {"x": feature(i)}), ["train"]
+            lambda split, shuffle_files: tf.data.Dataset.range(1, 4).map(
+                lambda i: {"x": feature(i)}
+            ),
+            ["train"],
         )
         seqio.TaskRegistry.add(name, source, {}, [CACHE])
 
@@ -264,7 +283,10 @@ def test_a_high_share_of_unknown_tokens_is_called_out(tool, sentence_model):
 
 
 def test_main_leaves_its_callers_process_as_it_was():
-    write("a.gin", ["t/Task.source = @Text()", "t/Text.files = 'a.gin'", "t/Task.vocabulary = 'bytes'"])
+    write(
+        "a.gin",
+        ["t/Task.source = @Text()", "t/Text.files = 'a.gin'", "t/Task.vocabulary = 'bytes'"],
+    )
     code = """
         import gc, logging, os
         os.environ.pop("CUDA_VISIBLE_DEVICES")

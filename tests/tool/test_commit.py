@@ -18,7 +18,11 @@ from tasks.cache import storage
 from tests import helpers
 from tests.helpers import prose, snapshot, text_task, texts, write
 
-GIN = ["Task.vocabulary = 'bytes'", "a/Task.source = @Text()", "a/Text.files = {'train': 'a.txt', 'test': 'a.txt'}"]
+GIN = [
+    "Task.vocabulary = 'bytes'",
+    "a/Task.source = @Text()",
+    "a/Text.files = {'train': 'a.txt', 'test': 'a.txt'}",
+]
 # Forks a builder for each line of input, to spare each the import. Renames are slowed to widen the commit.
 FORKER = """
 import os, sys, time
@@ -124,7 +128,9 @@ def test_two_builders_take_turns(tool):
     tool("--gin_file=a.gin", "--output_cache_dir=whole")
     with workspace.Workspace("cache", "a").lock.held():
         builders = [helpers.start("-m", "cache_tool", "--gin_file=a.gin") for _ in range(2)]
-        assert all("Waiting for another builder" in builder.stderr.readline() for builder in builders)
+        assert all(
+            "Waiting for another builder" in builder.stderr.readline() for builder in builders
+        )
     outputs = [builder.communicate()[0] for builder in builders]
     assert [builder.returncode for builder in builders] == [0, 0]
     assert sorted("built" in output for output in outputs) == [False, True]
@@ -133,9 +139,11 @@ def test_two_builders_take_turns(tool):
 
 def test_a_claim_from_another_machine_blocks_until_its_lease_ends(monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
-    write("locks/x-elsewhere-1-1-abc", "")
+    written = round(time.time())  # gfile tells times to the second.
+    os.utime(write("locks/x-elsewhere-1-1-abc", ""), (written, written))
     mine = lock.Lock("locks/x-", "a")
     with mine.held():
+        assert time.time() - written >= 1.5
         (claim,) = os.listdir("locks")
         assert "elsewhere" not in claim
         os.remove(f"locks/{claim}")
@@ -151,7 +159,9 @@ def test_a_rebuild_leaves_nested_tasks_and_the_users_files_alone(tool):
     inner = snapshot("cache/a/b")
     tool("--tasks=a", "--overwrite")
     assert snapshot("cache/a/b") == inner
-    assert [name for name in sorted(os.listdir("cache/a")) if "tfrecord" in name or "notes" in name] == [
+    assert [
+        name for name in sorted(os.listdir("cache/a")) if "tfrecord" in name or "notes" in name
+    ] == [
         "stats.notes.json",
         "train.tfrecord-00000-of-00001",
     ]
@@ -192,7 +202,9 @@ def test_a_cache_on_a_filesystem_that_only_gfile_knows(tool):
     assert sorted(texts(task.get_dataset(None, use_cached=True))) == sorted(prose(300))
 
 
-@pytest.mark.parametrize(("failure", "flags"), [(KeyboardInterrupt, ["--overwrite"]), (KeyError, [])])
+@pytest.mark.parametrize(
+    ("failure", "flags"), [(KeyboardInterrupt, ["--overwrite"]), (KeyError, [])]
+)
 def test_units_of_a_failed_build_are_not_mixed_with_new_ones(tool, monkeypatch, failure, flags):
     @tasks.provider({"targets": tasks.input_types.text()})
     def versions(settings, name):
@@ -253,5 +265,8 @@ def test_new_files_are_checked_before_the_old_ones_go(tool, monkeypatch):
 
 def test_a_listing_without_the_builders_own_claim_gives_no_lock(monkeypatch):
     monkeypatch.setattr(tf.io.gfile, "listdir", lambda path: [])
-    with pytest.raises(tasks.TaskcacheError, match="Cannot list"), lock.Lock("locks/x-", "a").held():
+    with (
+        pytest.raises(tasks.TaskcacheError, match="Cannot list"),
+        lock.Lock("locks/x-", "a").held(),
+    ):
         pass

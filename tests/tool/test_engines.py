@@ -53,7 +53,10 @@ def test_a_worker_that_dies_is_an_error(tool, expected):
 
 
 def test_beam_workers_in_other_processes_write_the_same_bytes(tool, expected, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(pathlib.Path(tasks.__file__).parent.parent), os.getcwd()]))
+    monkeypatch.setenv(
+        "PYTHONPATH",
+        os.pathsep.join([str(pathlib.Path(tasks.__file__).parent.parent), os.getcwd()]),
+    )
     tool(*FLAGS, "--pipeline_options=--direct_num_workers=2,--direct_running_mode=multi_processing")
     assert len(os.listdir("pids")) > 1
     assert snapshot("cache") == expected

@@ -22,7 +22,10 @@ GIN = [
     [
         ("lnag/steps.mark.prefix = 'y'", "Did you mean 'lang'?"),
         ("all/steps.mark.prefix = 'y'", "'all' does not use mark"),
-        ("lang/Task.preprocessors = [@steps.mark, @CacheDatasetPlaceholder()]", "Task 'lang': No step tokenizes"),
+        (
+            "lang/Task.preprocessors = [@steps.mark, @CacheDatasetPlaceholder()]",
+            "Task 'lang': No step tokenizes",
+        ),
         ("lang/Task.preprocessors = [@tokenize()]", "Write @tokenize, without ()"),
         ("lang/Task.preprocessors = [@other.qqq]", "Is its module imported?"),
         ("lang/Text.files = data/a.txt", "Put text in quotes"),
@@ -45,7 +48,11 @@ def test_in_gin(tool, binding, message):
 
 
 def test_a_step_without_its_decorator_names_the_task_and_the_decorator():
-    task = text_task("t", ["x"], preprocessors=[lambda x: {"targets": x["targets"]}, seqio.preprocessors.tokenize])
+    task = text_task(
+        "t",
+        ["x"],
+        preprocessors=[lambda x: {"targets": x["targets"]}, seqio.preprocessors.tokenize],
+    )
     with pytest.raises(TypeError, match=r"(?s)@seqio.map_over_dataset.*in task 't'"):
         task.get_dataset()
 
@@ -71,12 +78,18 @@ def test_one_command_rebuilds_every_stale_member(tool, rate):
     tool()
     write("a.txt", ["new"])
     write("c.txt", ["new"])
-    with pytest.raises(tasks.TaskcacheError, match="Rebuild it and 1 more:  python -m cache_tool --tasks=a,c "):
+    with pytest.raises(
+        tasks.TaskcacheError, match="Rebuild it and 1 more:  python -m cache_tool --tasks=a,c "
+    ):
         mixture.get_dataset(use_cached=True)
 
 
 def test_the_summary_tells_of_different_vocabularies(tool, sentence_model):
-    tasks.register(tasks.Mixture("m", [text_task("a", ["x"]), text_task("b", ["x"], vocabulary=sentence_model)], 1))
+    tasks.register(
+        tasks.Mixture(
+            "m", [text_task("a", ["x"]), text_task("b", ["x"], vocabulary=sentence_model)], 1
+        )
+    )
     assert "different vocabularies" in tool().out
 
 

@@ -61,7 +61,9 @@ SPLITS = [
 
 def read_with_seqio(root, name, split):
     seqio.set_global_cache_dirs([root])
-    reader = seqio.Task(name, seqio.TextLineDataSource({split: "none"}), {}, [seqio.CacheDatasetPlaceholder()])
+    reader = seqio.Task(
+        name, seqio.TextLineDataSource({split: "none"}), {}, [seqio.CacheDatasetPlaceholder()]
+    )
     dataset = reader.get_dataset(None, split, use_cached=True, shuffle=False)
     return dataset.element_spec, sorted(helpers.plain(dataset), key=repr)
 
@@ -72,20 +74,31 @@ def test_each_reads_what_the_other_writes(tool, sentence_model):
     helpers.write_code("plain.py", MODULE % (sentence_model, sentence_model))
     flags = ["--module_import=plain", "--base_seed=7", "--min_shards=2", "--max_shards=2"]
     runner = "--pipeline_options=--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
-    helpers.python("-m", "seqio.scripts.cache_tasks_main", *flags, runner, "--output_cache_dir=theirs")
+    helpers.python(
+        "-m", "seqio.scripts.cache_tasks_main", *flags, runner, "--output_cache_dir=theirs"
+    )
     tool(*flags, "--output_cache_dir=ours")
 
     for name, split in SPLITS:
         for file in (f"stats.{split}.json", f"info.{split}.json"):
-            ours, theirs = (pathlib.Path(root, *name.split(":"), file).read_text() for root in ("ours", "theirs"))
+            ours, theirs = (
+                pathlib.Path(root, *name.split(":"), file).read_text()
+                for root in ("ours", "theirs")
+            )
             assert json.loads(ours) == json.loads(theirs), (name, file)
         spec, expected = read_with_seqio("theirs", name, split)
         assert read_with_seqio("ours", name, split) == (spec, expected)
         for root in ("ours", "theirs"):
             seqio.set_global_cache_dirs([root])
             request = tasks.reading.pipeline.Request(split=split, use_cached=True)
-            windows = tasks.reading.pipeline.Pipeline(describe(seqio.TaskRegistry.get(name)), request).windows
-            found = [dict(sorted(row.items())) for chunk in windows.read(0, 0, 1) for row in chunk.to_pylist()]
+            windows = tasks.reading.pipeline.Pipeline(
+                describe(seqio.TaskRegistry.get(name)), request
+            ).windows
+            found = [
+                dict(sorted(row.items()))
+                for chunk in windows.read(0, 0, 1)
+                for row in chunk.to_pylist()
+            ]
             assert sorted(found, key=repr) == expected
 
     before = helpers.snapshot("theirs")
@@ -111,11 +124,16 @@ def test_character_counts_are_those_of_seqios_counter(tool, sentence_model):
     lines = [*helpers.prose(200), "日本語 and ελληνικά", "   x"]
     task = helpers.text_task("t", lines, vocabulary=sentence_model)
     tool("--enable_char_counts")
-    counter = beam_utils._CountCharacters({"targets": seqio.Feature(seqio.SentencePieceVocabulary(sentence_model))})
+    counter = beam_utils._CountCharacters(
+        {"targets": seqio.Feature(seqio.SentencePieceVocabulary(sentence_model))}
+    )
     examples = ({"targets": np.array(task.vocabulary.encode(line), np.int32)} for line in lines)
-    assert helpers.stats("t")["targets_chars"] == sum(n for example in examples for _, n in counter.process(example))
+    assert helpers.stats("t")["targets_chars"] == sum(
+        n for example in examples for _, n in counter.process(example)
+    )
     assert helpers.stats("t")["targets_source_chars"] == sum(map(len, lines))
     assert (
-        seqio.mixing_rate_num_characters(task, char_count_name="targets_chars") == helpers.stats("t")["targets_chars"]
+        seqio.mixing_rate_num_characters(task, char_count_name="targets_chars")
+        == helpers.stats("t")["targets_chars"]
     )
     assert seqio.mixing_rate_num_examples(task) == len(lines)

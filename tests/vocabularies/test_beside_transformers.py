@@ -31,7 +31,13 @@ def test_a_model_trains_on_a_loaders_batches(tool):
     tool()
     torch.manual_seed(0)
     config = transformers.GPT2Config(
-        vocab_size=259, n_positions=64, n_embd=16, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=1
+        vocab_size=259,
+        n_positions=64,
+        n_embd=16,
+        n_layer=1,
+        n_head=1,
+        bos_token_id=0,
+        eos_token_id=1,
     )
     model = transformers.GPT2LMHeadModel(config)
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
@@ -42,7 +48,9 @@ def test_a_model_trains_on_a_loaders_batches(tool):
         tensors = {name: torch.from_numpy(array).long() for name, array in batch.items()}
         is_scored = tensors["decoder_loss_weights"] == 1
         logits = model(tensors["decoder_input_tokens"]).logits[is_scored]
-        loss = torch.nn.functional.cross_entropy(logits, tensors["decoder_target_tokens"][is_scored])
+        loss = torch.nn.functional.cross_entropy(
+            logits, tensors["decoder_target_tokens"][is_scored]
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

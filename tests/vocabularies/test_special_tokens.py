@@ -55,7 +55,8 @@ def test_a_model_that_could_make_the_token_by_itself(model):
     description = {
         "version": "1.0",
         "added_tokens": [
-            {"id": pieces.index(token), "content": token, "special": True, **flags} for token in ("!", "<s>")
+            {"id": pieces.index(token), "content": token, "special": True, **flags}
+            for token in ("!", "<s>")
         ],
         "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": {
@@ -98,7 +99,9 @@ class OwnConverter(seqio.LMFeatureConverter):
 def test_matched_documents_get_no_second_bos_or_eos(foreign, kind):
     words = vocabulary(SMOL, special_tokens="match")
     lines = ["<|im_start|>a<|im_end|>", "a", "a<|im_end|>"]
-    task = text_task("t", lines, vocabulary=words, preprocessors=[P.tokenize, *foreign, P.append_eos])
+    task = text_task(
+        "t", lines, vocabulary=words, preprocessors=[P.tokenize, *foreign, P.append_eos]
+    )
     (a,) = words.encode("a")
     examples = helpers.plain(task.get_dataset(None, shuffle=False))
     assert [example["targets"] for example in examples] == [[1, a, 2], [a, 2], [a, 2]]
@@ -141,7 +144,9 @@ def test_a_hub_that_cannot_be_asked_is_not_a_model_without_a_config():
             self.end_headers()
 
     helpers.write("hub/models--a--b/refs/main", "0" * 40)
-    snapshot = pathlib.Path(helpers.write(f"hub/models--a--b/snapshots/{'0' * 40}/tokenizer.json", ""))
+    snapshot = pathlib.Path(
+        helpers.write(f"hub/models--a--b/snapshots/{'0' * 40}/tokenizer.json", "")
+    )
     shutil.copy(tokenizer_file(SMOL), snapshot)
     code = """
         import huggingface_hub, tasks
@@ -168,17 +173,30 @@ def test_reading_a_cache_builds_no_tokenizer(tool, monkeypatch):
     expected = [*task.vocabulary.encode("one"), 2]
     monkeypatch.setattr("tasks.vocabularies.tokenizers_library.tokenizer", None)
     mixture = tasks.Mixture("m", [task.replace(vocabulary=SMOL)], tasks.rates.Characters())
-    (row,) = tasks.Loader(mixture, {"targets": 2}, seqio.LMFeatureConverter(), use_cached=True, **ONCE)
+    (row,) = tasks.Loader(
+        mixture, {"targets": 2}, seqio.LMFeatureConverter(), use_cached=True, **ONCE
+    )
     assert row["decoder_target_tokens"].tolist() == expected
     assert helpers.plain(mixture.get_dataset(use_cached=True, **ONCE)) == [{"targets": expected}]
 
 
 @pytest.mark.parametrize(
-    ("name", "digest"), [(T5, "abd9ffb6e026"), (XLM_R, "bfbdbdd73e4f"), (GPT_2, "06cead7d6f60"), (SMOL, "ea2753adcbe0")]
+    ("name", "digest"),
+    [
+        (T5, "abd9ffb6e026"),
+        (XLM_R, "bfbdbdd73e4f"),
+        (GPT_2, "06cead7d6f60"),
+        (SMOL, "ea2753adcbe0"),
+    ],
 )
 def test_either_release_of_the_library_writes_these_bytes(tool, name, digest):
     """CI runs this on both."""
-    texts = ["The  quick fox's 1,234 dogs", "日本語のテキスト", " Wow!! مرحبا 😀", "def f(x):\treturn x"]
+    texts = [
+        "The  quick fox's 1,234 dogs",
+        "日本語のテキスト",
+        " Wow!! مرحبا 😀",
+        "def f(x):\treturn x",
+    ]
     lines = [f"{text} {number}" for number in range(50) for text in texts]
     text_task("t", [*lines, SPELLED], vocabulary=vocabulary(name))
     err = tool("--enable_char_counts").err

@@ -43,7 +43,9 @@ def test_hugging_face_ids_are_the_tokenizers_own(tool, name, eos, pad, size):
     assert [ids.tolist() for ids in mapped.as_numpy_iterator()] == expected
     assert words.decode_tf(tf.constant([*expected[0], eos, 77])).numpy().decode() == LINES[0]
     tool("--enable_char_counts")
-    assert helpers.stats("t", "test")["targets_chars"] == sum(len(words.decode(ids)) for ids in expected)
+    assert helpers.stats("t", "test")["targets_chars"] == sum(
+        len(words.decode(ids)) for ids in expected
+    )
     for use_cached in (False, True):
         examples = helpers.plain(task.get_dataset(None, "test", use_cached, shuffle=False))
         assert [example["targets"] for example in examples] == [[*ids, eos] for ids in expected]
@@ -52,12 +54,21 @@ def test_hugging_face_ids_are_the_tokenizers_own(tool, name, eos, pad, size):
 def test_equality_follows_content(sentence_model, fallback_model):
     name = "openai-community/gpt2"
     resaved = helpers.write(
-        "copy/tokenizer.json", json.dumps(json.loads(pathlib.Path(tokenizer_file(name)).read_text()), indent=1)
+        "copy/tokenizer.json",
+        json.dumps(json.loads(pathlib.Path(tokenizer_file(name)).read_text()), indent=1),
     )
-    assert tasks.vocabulary(name) == tasks.vocabulary(resaved) == pickle.loads(pickle.dumps(tasks.vocabulary("copy")))
+    assert (
+        tasks.vocabulary(name)
+        == tasks.vocabulary(resaved)
+        == pickle.loads(pickle.dumps(tasks.vocabulary("copy")))
+    )
     assert tasks.vocabulary(name) != tasks.vocabulary(name, extra_ids=5)
     copy = helpers.write("copy.model", pathlib.Path(sentence_model).read_bytes())
-    assert tasks.vocabulary(copy) == tasks.vocabulary(sentence_model) != tasks.vocabulary(fallback_model)
+    assert (
+        tasks.vocabulary(copy)
+        == tasks.vocabulary(sentence_model)
+        != tasks.vocabulary(fallback_model)
+    )
     assert tasks.vocabulary("bytes") == seqio.ByteVocabulary()
 
 
@@ -69,7 +80,9 @@ def test_t5s_own_sentinels_count_as_extra_ids():
 
 
 def test_get_dataset_says_once_that_id_0_is_a_token(caplog):
-    path = helpers.write("gpt2.json", pathlib.Path(tokenizer_file("openai-community/gpt2")).read_bytes())
+    path = helpers.write(
+        "gpt2.json", pathlib.Path(tokenizer_file("openai-community/gpt2")).read_bytes()
+    )
     task = helpers.text_task("t", ["Hi!"], vocabulary=path)
     task.get_dataset(None)
     task.get_dataset(None)
@@ -84,19 +97,36 @@ def test_a_bad_file_is_named(name):
         tasks.vocabulary(name).encode("x")
 
 
-@given(st.lists(st.text(max_size=12) | st.lists(st.integers(0, 12) | st.integers(0, 620), max_size=6), max_size=8))
+@given(
+    st.lists(
+        st.text(max_size=12) | st.lists(st.integers(0, 12) | st.integers(0, 620), max_size=6),
+        max_size=8,
+    )
+)
 def test_characters_summed_from_pieces_are_those_of_decoding(sentence_model, fallback_model, rows):
     for words in map(tasks.vocabulary, ("bytes", sentence_model, fallback_model)):
         ids = [words.encode(row) if isinstance(row, str) else row for row in rows]
-        expected = sum(len(words.decode_tf(np.array(row, np.int32)).numpy().decode()) for row in ids)
+        expected = sum(
+            len(words.decode_tf(np.array(row, np.int32)).numpy().decode()) for row in ids
+        )
         assert characters.in_ids(words, pa.array(ids, pa.large_list(pa.int32()))) == expected
 
 
-@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2", "FacebookAI/xlm-roberta-base"])
-@given(st.lists(st.text(max_size=12) | st.lists(st.integers(-8, 8) | st.integers(0, 300), max_size=6), max_size=8))
+@pytest.mark.parametrize(
+    "name", ["google-t5/t5-small", "openai-community/gpt2", "FacebookAI/xlm-roberta-base"]
+)
+@given(
+    st.lists(
+        st.text(max_size=12) | st.lists(st.integers(-8, 8) | st.integers(0, 300), max_size=6),
+        max_size=8,
+    )
+)
 def test_characters_of_hugging_face_ids_are_those_of_decoding(name, rows):
     words = tasks.vocabulary(tokenizer_file(name), extra_ids=102 if "t5" in name else 2)
-    ids = [words.encode(row) if isinstance(row, str) else [i % words.vocab_size for i in row] for row in rows]
+    ids = [
+        words.encode(row) if isinstance(row, str) else [i % words.vocab_size for i in row]
+        for row in rows
+    ]
     expected = sum(len(words.decode(row)) for row in ids)
     assert characters.in_ids(words, pa.array(ids, pa.large_list(pa.int32()))) == expected
 
@@ -105,7 +135,9 @@ def test_characters_of_hugging_face_ids_are_those_of_decoding(name, rows):
 def gpt2_with(token, **pre_tokenizer):
     """The content of GPT-2's tokenizer with one more added token, and the library's own reading of it."""
     description = json.loads(pathlib.Path(tokenizer_file("openai-community/gpt2")).read_text())
-    description["added_tokens"].append({**description["added_tokens"][0], "id": 50257, "content": token})
+    description["added_tokens"].append(
+        {**description["added_tokens"][0], "id": 50257, "content": token}
+    )
     description["pre_tokenizer"] |= pre_tokenizer
     return json.dumps(description), built(tokenizers.Tokenizer.from_str(json.dumps(description)))
 
@@ -116,13 +148,22 @@ def test_texts_tokenized_as_one_get_the_ids_that_each_gets_alone(prefix_space):
     words = tasks.vocabulary(helpers.write("tokenizer.json", content), special_tokens="match")
     as_text = tasks.vocabulary("tokenizer.json")
     assert (Separator.of(json.loads(content)) is None) == prefix_space
-    edges = st.sampled_from([" ", "  ", "\n", "a", "'s", "<|", "<|endof", "text|>", "<|endoftext|>", "\u0338", "é1"])
+    edges = st.sampled_from(
+        [" ", "  ", "\n", "a", "'s", "<|", "<|endof", "text|>", "<|endoftext|>", "\u0338", "é1"]
+    )
 
-    @given(st.lists(st.lists(edges | st.text(max_size=3), max_size=4).map("".join), min_size=1, max_size=4))
+    @given(
+        st.lists(
+            st.lists(edges | st.text(max_size=3), max_size=4).map("".join), min_size=1, max_size=4
+        )
+    )
     def check(texts):
         texts = [*LINES, *texts * 130]
         expected = [own.encode(text, add_special_tokens=False).ids for text in texts]
-        assert words.encode_batch(pa.array(texts, pa.large_binary()).slice(1)).to_pylist() == expected[1:]
+        assert (
+            words.encode_batch(pa.array(texts, pa.large_binary()).slice(1)).to_pylist()
+            == expected[1:]
+        )
         together = as_text.encode_batch(pa.array(texts, pa.large_binary())).to_pylist()
         assert together[-4:] == [as_text.encode(text) for text in texts[-4:]]
 

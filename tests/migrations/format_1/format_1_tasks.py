@@ -12,5 +12,10 @@ def shout(example):
 
 
 source = tasks.Text({"train": "tiny.txt", "validation": "tiny.txt"})
-steps = [shout, seqio.preprocessors.tokenize, seqio.CacheDatasetPlaceholder(), seqio.preprocessors.append_eos]
+steps = [
+    shout,
+    seqio.preprocessors.tokenize,
+    seqio.CacheDatasetPlaceholder(),
+    seqio.preprocessors.append_eos,
+]
 tasks.register(tasks.Task("tiny", source, preprocessors=steps, vocabulary="bytes"))
