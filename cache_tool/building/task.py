@@ -16,7 +16,7 @@ from tasks.cache import layout, storage
 from tasks.defining import default_features
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps
-from tasks.reading.pipeline import Request, check_special_tokens
+from tasks.reading.pipeline import Request, check_holdout_key, check_special_tokens
 from tasks.staleness import fingerprint
 from tasks.staleness.file_hashes import FileHashes
 
@@ -82,6 +82,7 @@ class TaskBuild:
 def check_definition(task: TaskDescription) -> None:
     """Raises for a choice that the user must make before the task is cached."""
     default_features.check_strings_were_chosen(task)
+    check_holdout_key(task)
     if any(map(steps.is_tokenizer, task.steps_before_cache)):
         for split in map(str, task.splits):
             with locating_errors(task.name, split):

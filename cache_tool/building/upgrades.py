@@ -40,8 +40,8 @@ def is_newly_checked(task: TaskDescription, cache: Cache) -> bool:
 def checked_manifest(task: TaskDescription, cache: Cache) -> layout.Manifest:
     """The manifest that a build would write today."""
     assert cache.manifest
-    matching = {fingerprint.MATCHING: fingerprint.of_definition(task)[fingerprint.MATCHING]}
-    return dataclasses.replace(cache.manifest, fingerprint=matching | cache.manifest.fingerprint)
+    completed = fingerprint.of_definition(task) | cache.manifest.fingerprint
+    return dataclasses.replace(cache.manifest, fingerprint=completed)
 
 
 def _has_source(task: TaskDescription) -> bool:

@@ -1,18 +1,13 @@
 """Readies a seqio feature converter for a `Loader`, and refuses one that would spoil the data."""
 
 import copy
-import functools
 from collections.abc import Mapping
 
-import numpy as np
 import seqio
 import tensorflow as tf
 
 from tasks.bridge import seqio_private, tf_data
-from tasks.core import chunks
-from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
-from tasks.preprocessors.steps import chunk_step
 from tasks.vocabularies import markers
 
 _DECODER_ONLY = (seqio.LMFeatureConverter, seqio.DecoderFeatureConverter)
@@ -51,47 +46,49 @@ def with_start_id(
     return converter
 
 
-def feature_after_bos(converter: seqio.FeatureConverter, lengths: Mapping[str, int]) -> str | None:
-    """The feature that the converter puts its BOS before; None if that is not known."""
-    if isinstance(converter, _DECODER_ONLY):
-        return "inputs" if "inputs" in lengths else "targets"
-    return "targets" if isinstance(converter, seqio.EncDecFeatureConverter) else None
-
-
-def without_bos(chunk: Chunk, feature: str, bos_id: int) -> Chunk:
-    """Drops the BOS that a document came with, since the converter adds one."""
-    ids, offsets = chunks.rows(chunk.column(feature))
-    has_bos = np.diff(offsets) > 1
-    has_bos[has_bos] = ids[offsets[:-1][has_bos]] == bos_id
-    kept = np.delete(ids, offsets[:-1][has_bos])
-    column = chunks.from_rows(kept, offsets - chunks.offsets_of(has_bos))
-    return chunks.with_columns(chunk, {feature: column})
-
-
-dataset_without_bos = chunk_step(without_bos)
+def added_bos(
+    converter: seqio.FeatureConverter,
+    lengths: Mapping[str, int],
+    features: Mapping[str, seqio.Feature],
+) -> tuple[str, int] | None:
+    """The feature that the converter puts a BOS before, and that id; None if that is not known."""
+    if not isinstance(converter, (*_DECODER_ONLY, seqio.EncDecFeatureConverter)):
+        return None
+    has_prefix = isinstance(converter, _DECODER_ONLY) and "inputs" in lengths
+    return "inputs" if has_prefix else "targets", with_start_id(converter, features).bos_id
 
 
 def convert(
-    converter: seqio.FeatureConverter, dataset: tf.data.Dataset, lengths: Mapping[str, int]
+    converter: seqio.FeatureConverter,
+    dataset: tf.data.Dataset,
+    lengths: Mapping[str, int],
+    features: Mapping[str, seqio.Feature],
 ) -> tf.data.Dataset:
-    """The converter's dataset, which fails at an example that seqio's packer would corrupt."""
+    """The converter's dataset, which fails at an example whose 0 seqio would take for padding."""
+    kind = type(converter).__name__
 
-    def refuse_zeros(examples: tf.data.Dataset) -> tf.data.Dataset:
+    def refuse_zeros_in_packer(examples: tf.data.Dataset) -> tf.data.Dataset:
         for name in examples.element_spec:
-            message = (
-                f"{type(converter).__name__} packs with seqio's packer, which takes every 0 for"
-                f" padding, and an example's '{name}' holds a real 0. Give it pack=False, or add 1"
-                " before packing and subtract it after. seqio's own LMFeatureConverter,"
-                " PrefixLMFeatureConverter and EncDecFeatureConverter are safe in a Loader."
-            )
-            examples = tf_data.failing_where(
-                examples, functools.partial(_holds_zero, name), message
-            )
+            cause = f"{kind} packs with seqio's packer, which takes every 0 for padding"
+            examples = _refusing_zeros(examples, name, cause)
         return examples
 
-    with seqio_private.before_packing(refuse_zeros):
+    if seqio_private.masks_by_ids(converter) and not converter.pack:
+        for name in lengths.keys() & features.keys() & {"inputs", "targets"}:
+            if markers.token_at_zero(features[name].vocabulary) is not None:
+                cause = f"{kind} runs seqio's own code, which takes id 0 for padding"
+                dataset = _refusing_zeros(dataset, name, cause)
+    with seqio_private.before_packing(refuse_zeros_in_packer):
         return converter(dataset, lengths)
 
 
-def _holds_zero(name: str, example: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    return tf.reduce_any(tf.cast(example[name], tf.int32) == 0)  # The packer casts so.
+def _refusing_zeros(dataset: tf.data.Dataset, name: str, cause: str) -> tf.data.Dataset:
+    def holds_zero(example: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return tf.reduce_any(tf.cast(example[name], tf.int32) == 0)  # The packer casts so.
+
+    message = (
+        f"{cause}, and an example's '{name}' holds a real 0. Add 1 before that and subtract it"
+        " after, or use seqio's LMFeatureConverter, PrefixLMFeatureConverter or"
+        " EncDecFeatureConverter itself, whose masks a Loader builds from lengths."
+    )
+    return tf_data.failing_where(dataset, holds_zero, message)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tasks.bridge import tf_private
 from tasks.errors import TaskcacheError
 
-_DESCRIPTION = re.compile(rb"""Tensor(\("| ')[\w/.-]+:\d+["'],? shape=""", re.IGNORECASE)
+_DESCRIPTION = re.compile(rb"""Tensor(\(\\*"| \\*')[\w/.-]+:\d+\\*["'],? shape=""", re.IGNORECASE)
 
 
 def check(dataset: tf.data.Dataset) -> None:

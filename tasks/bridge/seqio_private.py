@@ -203,6 +203,21 @@ def converts_like(converter: seqio.FeatureConverter, kinds: tuple[type, ...]) ->
     return methods(type(converter)) in map(methods, kinds)
 
 
+def masks_by_ids(converter: seqio.FeatureConverter) -> bool:
+    """Whether the converter's loss weights are seqio's, which come from `ids != 0`."""
+    names = ("__call__", "_convert_features", "_convert_example")
+    kinds = (
+        seqio.LMFeatureConverter,
+        seqio.PrefixLMFeatureConverter,
+        seqio.EncDecFeatureConverter,
+        seqio.DecoderFeatureConverter,
+    )
+    return any(
+        all(getattr(type(converter), name, None) is getattr(kind, name, None) for name in names)
+        for kind in kinds
+    )
+
+
 def set_bos_id(converter: seqio.FeatureConverter, bos_id: int) -> None:
     """Changes the converter in place."""
     converter._bos_id = bos_id

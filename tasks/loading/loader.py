@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from tasks.batching.datasets import Batch, from_batches
 from tasks.batching.groups import Batcher, Group, Position, prefetched
 from tasks.batching.model_features import ModelFeatures
 from tasks.batching.padding import PaddedFeatures, joined_rows
-from tasks.bridge import seqio_private, tf_data
+from tasks.bridge import seqio_private
 from tasks.bridge.descriptions import (
     Description,
     MixtureDescription,
@@ -29,10 +28,11 @@ from tasks.bridge.descriptions import (
 from tasks.defining import registry
 from tasks.errors import TaskcacheError
 from tasks.loading import arguments, saved_state
+from tasks.mixing import features
 from tasks.mixing.plan import Planner
 from tasks.mixing.stream import Mix
 from tasks.reading.pipeline import Request
-from tasks.reading.streams import DatasetStream, MappedStream
+from tasks.reading.streams import DatasetStream
 from tasks.reading.windows import Host
 from tasks.vocabularies import markers
 
@@ -65,8 +65,6 @@ class Loader:
     _is_closed: bool
     _converter: seqio.FeatureConverter | None  # One that runs in tf.data.
     _features: ModelFeatures | None  # The work of one that does not.
-    # Where documents may come with the BOS that the converter adds.
-    _own_bos: dict[str, Any] | None
 
     def __init__(
         self,
@@ -127,13 +125,14 @@ class Loader:
             count_trimmed=not self._in_tf_data,
             for_loader=True,
         )
-        self._mix = Mix(
-            provider.name,
-            Planner(request).plan(provider),
-            request,
-            isinstance(provider, MixtureDescription) and provider.stop_on_empty,
-        )
-        self._converter, self._features, self._own_bos = None, None, None
+        plan = Planner(request).plan(provider)
+        if feature_converter is not None:
+            declared = features.united(task.output_features for task in plan.tasks)
+            added_bos = converters.added_bos(feature_converter, lengths, declared)
+            request = dataclasses.replace(request, added_bos=added_bos)
+        stop_on_empty = isinstance(provider, MixtureDescription) and provider.stop_on_empty
+        self._mix = Mix(provider.name, plan, request, stop_on_empty)
+        self._converter, self._features = None, None
         if feature_converter is not None:
             self._use_converter(feature_converter, lengths)
         if is_foreign and max_tokens:
@@ -220,7 +219,7 @@ class Loader:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from where a loader with the same arguments and definitions saved `state`."""
-        saved_state.check(state, self._arguments, self._definition)
+        saved_state.check(state, self._arguments, self._definition, self._mix)
         if self.resumes_by_replay:
             logging.warning(
                 "The loader of '%s' resumes by replay, which takes longer the further it had got.",
@@ -280,9 +279,6 @@ class Loader:
     def _use_converter(self, converter: seqio.FeatureConverter, lengths: dict[str, int]) -> None:
         converters.check_keeps_inputs(converter, lengths, self._mix.features, self._mix.name)
         converter = converters.with_start_id(converter, self._mix.features)
-        feature = converters.feature_after_bos(converter, lengths)
-        if feature and self._mix.matches_special_tokens:
-            self._own_bos = {"feature": feature, "bos_id": converter.bos_id}
         if ModelFeatures.can_build(converter):
             self._features = ModelFeatures.of(converter, lengths)
         else:
@@ -302,19 +298,11 @@ class Loader:
     def _open(self) -> Iterator[Group]:
         state = self._position.stream
         if not self._in_tf_data:
-            stream: tf_data.Stream = self._mix.stream(self._seed, state)
-            if self._own_bos:
-                stream = MappedStream(
-                    stream, functools.partial(converters.without_bos, **self._own_bos)
-                )
-            return prefetched(self._batcher, stream, self._position)
+            return prefetched(self._batcher, self._mix.stream(self._seed, state), self._position)
         dataset = self._mix.dataset(self._seed, self._sample_fn)
-        if self._own_bos:
-            dataset = converters.dataset_without_bos(dataset, **self._own_bos)
         if self._converter:
-            dataset = converters.convert(
-                self._converter, dataset, self._mix.request.sequence_length or {}
-            )
+            lengths = self._mix.request.sequence_length or {}
+            dataset = converters.convert(self._converter, dataset, lengths, self._mix.features)
         return prefetched(self._batcher, DatasetStream(dataset, state), self._position)
 
     def _next_batch(self) -> Batch:

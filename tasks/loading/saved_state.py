@@ -7,6 +7,8 @@ from typing import Any
 from tasks.core.randomness import seed_of
 from tasks.errors import TaskcacheError
 from tasks.mixing.stream import Mix
+from tasks.preprocessors.steps import function_and_keywords
+from tasks.preprocessors.tokens import drop_bos
 from tasks.reading.pipeline import Pipeline
 from tasks.sources.base import FileSource
 from tasks.staleness import fingerprint
@@ -20,6 +22,7 @@ _MEANINGS = {
     "steps": "the preprocessors or output features of a task",
     "rates": "the rates",
     "special_tokens": "special_tokens= of a vocabulary",
+    "holdouts": "the features that choose the held-out examples (holdout_key=)",
     "feature_converter": "the feature converter",
 }
 
@@ -39,11 +42,14 @@ def hashes_of(mix: Mix, converter: Any) -> dict[str, str]:
         ),
         "feature_converter": Digester().digest(converter),
         "special_tokens": mix.matches_special_tokens,
+        "holdouts": [source.holdout_features for source in _uncached_with_holdouts(mix)],
     }
-    return {name: f"{seed_of(json.dumps(part)):016x}" for name, part in parts.items()}
+    return {name: _hash(part) for name, part in parts.items()}
 
 
-def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str]) -> None:
+def check(
+    state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str], mix: Mix
+) -> None:
     """Raises, with the reason, unless a loader of these arguments and definition could
     have saved the state.
     """
@@ -62,13 +68,25 @@ def check(state: Any, arguments: Mapping[str, Any], definition: Mapping[str, str
                 f"The state was saved with {name}={state['arguments'].get(name)!r}, and this loader"
                 f" has {value!r}."
             )
+    # Release 0.1.0 saved neither. It had no choice of special tokens, and hashed all features.
+    all_features = [sorted(source.schema.names) for source in _uncached_with_holdouts(mix)]
+    saved = {"special_tokens": definition["special_tokens"], "holdouts": _hash(all_features)}
+    saved |= state["definition"]
     for name, value in definition.items():
-        # Release 0.1.0 had no such choice.
-        if state["definition"].get(name, value if name == "special_tokens" else None) != value:
+        if saved.get(name) != value:
             raise TaskcacheError(
                 f"The state was saved from another definition: {_MEANINGS[name]} changed since."
                 " Go back to the definitions and caches of that run, or start without the state."
             )
+
+
+def _hash(part: Any) -> str:
+    return f"{seed_of(json.dumps(part)):016x}"
+
+
+def _uncached_with_holdouts(mix: Mix) -> list[FileSource]:
+    sources = (pipeline.task.source for pipeline in mix.pipelines if not pipeline.cache)
+    return [source for source in sources if isinstance(source, FileSource) and source.holdout]
 
 
 def _data(pipeline: Pipeline) -> Any:
@@ -89,5 +107,6 @@ def _data(pipeline: Pipeline) -> Any:
 
 def _steps(pipeline: Pipeline) -> Any:
     task = pipeline.task
-    steps = [Digester().digest(step) for step in pipeline.steps.steps]
+    own = (step for step in pipeline.steps.steps if function_and_keywords(step)[0] is not drop_bos)
+    steps = [Digester().digest(step) for step in own]
     return [steps, Digester().digest(task.output_features), task.shuffle_buffer_size]

@@ -18,7 +18,7 @@ from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.sources import files, lines
 from tasks.sources.base import FileSource
 from tasks.sources.table import Table
-from tasks.sources.text import LineSource
+from tasks.sources.text import LineSource, Text
 from tasks.staleness import fingerprint
 from tasks.vocabularies.hugging_face import HuggingFace
 
@@ -100,9 +100,10 @@ def _misread_files(source: LineSource | Table) -> Iterator[str]:
     except files.NoFilesError:
         return  # Nothing can be told, and nothing rebuilt.
     is_table = isinstance(source, Table)
+    is_one_text = isinstance(source, Text) and source.whole_files
     for file in found:
         starts_blank = False
-        for number, block in enumerate(lines.whole(file, source.encoding, has_quotes=is_table)):
+        for number, block in enumerate(lines.whole(file, source.encoding, is_table, is_one_text)):
             if block.held_lone_cr:
                 yield f"release 0.1.0 took a CR within a line of {file.path} for a line end"
             is_blank = not block.data.strip()

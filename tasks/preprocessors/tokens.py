@@ -219,6 +219,21 @@ def _is_targets_only(output_features: Features, made: Collection[str], lengths: 
     return not sequences and targets is not None and targets.rank == 1 and targets.dtype.is_integer
 
 
+@chunk_step
+def drop_bos(chunk: Chunk, feature: str, bos_id: int) -> Chunk:
+    """Drops the BOS that a document came with, for a feature converter that adds one."""
+    # A later step may cut `inputs` from the start of `targets`.
+    name = feature if feature in chunk.schema.names else "targets"
+    if name not in chunk.schema.names or not chunks.is_tokens(chunk.column(name).type):
+        return chunk
+    ids, offsets = chunks.rows(chunk.column(name))
+    has_bos = np.diff(offsets) > 1
+    has_bos[has_bos] = ids[offsets[:-1][has_bos]] == bos_id
+    kept = np.delete(ids, offsets[:-1][has_bos])
+    column = chunks.from_rows(kept, offsets - chunks.offsets_of(has_bos))
+    return chunks.with_columns(chunk, {name: column})
+
+
 def is_one_to_one(step: Preprocessor) -> bool:
     """Whether the step only ends or trims each example, and so may as well run after a shuffle."""
     return chunk_function(step) in (_append_eos, _append_eos_after_trim, _trim)

@@ -34,6 +34,7 @@ from tasks.reading.windows import (
 )
 from tasks.sources.base import FileSource
 from tasks.staleness import checks
+from tasks.vocabularies import markers
 
 _PIECE_BYTES = 256 << 10
 _IN_MEMORY_EXAMPLES = 10_000
@@ -58,6 +59,7 @@ class Request:
     count_trimmed: bool = False
     is_preview: bool = False  # Reads the source even of a task that requires its cache.
     stops_at_tokenizer: bool = False
+    added_bos: tuple[str, int] | None = None  # The feature that a converter starts with this id.
     for_loader: bool = False  # A loader's saved states depend on the order that it is given.
 
     def __post_init__(self) -> None:
@@ -111,6 +113,8 @@ class Pipeline:
             request.shuffle_buffer_size or task.shuffle_buffer_size
         )
         self._before, self._after = list(task.steps_before_cache), list(task.steps_after_cache)
+        if request.added_bos:
+            self._drop_own_bos(*request.added_bos)
         if request.trim and request.sequence_length:
             self._after.append(tokens.trim)
         if request.stops_at_tokenizer:
@@ -133,6 +137,8 @@ class Pipeline:
         self.windows = self._windows()
         if any(map(step_kinds.is_tokenizer, self.steps.steps)) and not self._asks_task:
             check_special_tokens(task, request)
+        if self.cache is None:
+            check_holdout_key(task)
 
     @property
     def seeks(self) -> bool:
@@ -243,6 +249,16 @@ class Pipeline:
                 remedy="Give the task output_features=['inputs', 'targets'].",
                 task=task.name,
             )
+
+    def _drop_own_bos(self, feature: str, bos_id: int) -> None:
+        """From whole documents only: a piece or a window may start with any token."""
+        vocabularies = (each.vocabulary for each in self.task.output_features.values())
+        if not any(markers.may_start_with(vocabulary, bos_id) for vocabulary in vocabularies):
+            return
+        if not any(map(objectives.joins_documents, self._after)):
+            ends = [i + 1 for i, step in enumerate(self._after) if step_kinds.is_tokenizer(step)]
+            step = functools.partial(tokens.drop_bos, feature=feature, bos_id=bos_id)
+            self._after.insert(max(ends, default=0), step)
 
     def _steps(self, steps: list[step_kinds.Preprocessor]) -> Steps:
         return Steps(steps, self.task.output_features, self.request.sequence_length)
@@ -376,6 +392,28 @@ def check_special_tokens(task: TaskDescription, request: Request) -> None:
     """Raises if the split's first examples need the user to choose `special_tokens=`."""
     if first_examples.undecided_vocabularies(task.output_features):
         first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
+
+
+def check_holdout_key(task: TaskDescription) -> None:
+    """Raises if the holdout goes by `targets` alone, and that may be just a label."""
+    source = task.source
+    if not isinstance(source, FileSource) or not source.holdout or source.holdout_key:
+        return
+    unhashed = [name for name in source.schema.names if name != "targets"]
+    if source.holdout_features != ["targets"] or not unhashed:
+        return
+    features = task.output_features
+    texts = {name for name in features if not isinstance(features[name], seqio.ContinuousFeature)}
+    if any(map(objectives.makes_inputs, [*task.steps_before_cache, *task.steps_after_cache])):
+        texts.discard("inputs")
+    if texts - {"targets"}:
+        raise TaskcacheError(
+            f"Its holdout would go by 'targets' alone, though the model also gets"
+            f" {sorted(texts - {'targets'})}. If 'targets' is a label, whole classes would be held"
+            " out.",
+            remedy=f"Give the source holdout_key=, with the text among {source.schema.names}.",
+            task=task.name,
+        )
 
 
 def texts_in_order(task: TaskDescription, request: Request) -> Iterator[chunks.Chunk]:

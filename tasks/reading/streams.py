@@ -1,8 +1,7 @@
 """The two kinds of `Stream` over one task: of windows, and of any tf.data dataset."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -181,18 +180,3 @@ class DatasetStream:
 
     def state(self) -> int:
         return self._taken
-
-
-@dataclasses.dataclass(frozen=True)
-class MappedStream:
-    """Another stream's chunks, through a function that gives one example for each."""
-
-    stream: tf_data.Stream
-    function: Callable[[Chunk], Chunk]
-
-    def take(self, limit: int) -> Chunk | None:
-        chunk = self.stream.take(limit)
-        return None if chunk is None else self.function(chunk)
-
-    def state(self) -> Any:
-        return self.stream.state()

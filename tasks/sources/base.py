@@ -105,10 +105,15 @@ class FileSource(Definition, seqio.DataSource):
     def _over(self, files: Mapping[str, str]) -> Self:
         return self.replace(files=files, folder=None)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`holdout_key` is recorded apart, so that a cache of 0.1.0 can be kept by giving it."""
+        return {name: value for name, value in self.arguments.items() if name != "holdout_key"}
+
     @functools.cached_property
     def holdout_features(self) -> list[str]:
         """The features whose hash decides an example's split."""
-        return holdouts.key_features(self.holdout_key, self.schema.names)
+        return holdouts.key_features(self.holdout_key, self.schema)
 
     def shuffles(self, split: str, asked: bool) -> bool:
         """Whether an uncached read is shuffled, given what its caller asked for."""

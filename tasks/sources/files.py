@@ -91,7 +91,7 @@ def taken_by_wildcard(globs: Sequence[str], others: Sequence[str]) -> tuple[str,
 
     def locations(pattern: str) -> set[str]:
         try:
-            paths = [file.path for file in find([pattern])]
+            paths = [file.path.removeprefix("file://") for file in find([pattern])]
         except NoFilesError:
             return set()
         return {path if "://" in path else os.path.realpath(path) for path in paths}

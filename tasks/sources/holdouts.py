@@ -6,21 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
 
 
-def key_features(holdout_key: str | Sequence[str] | None, names: list[str]) -> list[str]:
+def key_features(holdout_key: str | Sequence[str] | None, schema: pa.Schema) -> list[str]:
     """Those of an example's features that are hashed."""
+    names = schema.names
     asked = [holdout_key] if isinstance(holdout_key, str) else holdout_key or []
     for name in asked:
         if name not in names:
             hint = suggestion(name, names)
             raise TaskcacheError(f"holdout_key names '{name}', and the features are {names}.{hint}")
     # An id or a date would put copies of one text on both sides.
-    return sorted(asked or {"inputs", "targets"}.intersection(names) or names)
+    usual = [name for name in ("inputs", "targets") if name in names]
+    is_a_label = usual == ["targets"] and pa.types.is_integer(schema.field("targets").type)
+    return sorted(asked or (names if is_a_label or not usual else usual))
 
 
 def hash_ranges(

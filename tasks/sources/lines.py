@@ -1,6 +1,6 @@
 """Reads a text file, or a byte range of one, as blocks of whole lines in UTF-8.
 
-Lines end with LF or CRLF, and a lone CR is text. Only in a file without LF does CR end lines.
+Lines end with LF or CRLF, and a lone CR is text. CR ends lines only where no LF parts two.
 """
 
 import codecs
@@ -92,11 +92,17 @@ def undecodable(encoding: str) -> str:
     )
 
 
-def whole(file: File, encoding: str, has_quotes: bool = False) -> Iterator[Block]:
-    """All of a file, in order. `has_quotes` says that an LF within quotes may be text."""
+def whole(
+    file: File, encoding: str, has_quotes: bool = False, is_one_text: bool = False
+) -> Iterator[Block]:
+    """All of a file, in order.
+
+    `has_quotes` says that an LF within quotes may be text, and `is_one_text` that the file
+    is one example.
+    """
     line = 1
     pending: list[bytes] = []
-    uses_cr, parts = _with_line_end(_as_utf8(file, encoding), has_quotes)
+    uses_cr, parts = _with_line_end(file, encoding, has_quotes, is_one_text)
     for data in parts:
         # A last \r waits, because its \n may come with the next read.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1) if uses_cr else -1) + 1
@@ -142,28 +148,31 @@ def within(file: File, start: int, stop: int) -> Iterator[Block]:
 @functools.lru_cache(maxsize=1024)
 def _uses_cr(file: File) -> bool:
     """Asked once for all the pieces of a file."""
-    return _with_line_end(_as_utf8(file, "utf-8"), has_quotes=False)[0]
+    return _with_line_end(file, "utf-8", has_quotes=False, is_one_text=False)[0]
 
 
-def _with_line_end(parts: Iterator[bytes], has_quotes: bool) -> tuple[bool, Iterator[bytes]]:
-    """Whether CR ends a file's lines, and its parts again.
-
-    A first LF past the limit is not seen.
-    """
+def _with_line_end(
+    file: File, encoding: str, has_quotes: bool, is_one_text: bool
+) -> tuple[bool, Iterator[bytes]]:
+    """Whether CR ends a file's lines, and its content. An LF past the size limit is not seen."""
+    parts = _as_utf8(file, encoding)
     seen: list[bytes] = []
-    has_cr, is_in_quotes = False, False
-    for data in parts:
-        seen.append(data)
-        if has_quotes:
-            data = b'"' * is_in_quotes + data
-            is_in_quotes = data.count(b'"') % 2 == 1
-            data = _QUOTED.sub(b"", data)
-        if b"\n" in data:
+    # Twice as much each time, so that the work stays linear.
+    while more := list(itertools.islice(parts, max(1, len(seen)))):
+        seen += more
+        head = b"".join(seen)
+        if b"\n" in (_QUOTED.sub(b"x", head) if has_quotes else head).strip():
             return False, itertools.chain(seen, parts)
-        has_cr = has_cr or b"\r" in data
-        if sum(map(len, seen)) > MAX_EXAMPLE_BYTES:
+        if len(head) >= MAX_EXAMPLE_BYTES:
             break
-    return has_cr, itertools.chain(seen, parts)
+    head = b"".join(seen)
+    has_inner_cr = b"\r" in (_QUOTED.sub(b"x", head) if has_quotes else head).strip()
+    if has_inner_cr and b"\n" in head and not (has_quotes or is_one_text):
+        raise TaskcacheError(
+            f"{file.path} is either one line that holds a CR, or lines that end with CR and a stray"
+            " LF. For lines, change each CR to LF. For one example, give whole_files=True."
+        )
+    return has_inner_cr or b"\n" not in head, itertools.chain(seen, parts)
 
 
 def _rest_of_line(raw: IO[bytes], limit: int, uses_cr: bool) -> bytes | None:

@@ -127,14 +127,12 @@ class Provider(FileSource):
             split: [g.function, g.init_hook, g.input_types, self._args[split]]
             for split, g in generators.items()
         }
-        return {
-            "generator": code,
-            **{
-                k: v
-                for k, v in self.arguments.items()
-                if k in ("holdout", "holdout_key", "on_bad_row")
-            },
+        given = {
+            name: self.arguments[name]
+            for name in ("holdout", "on_bad_row")
+            if name in self.arguments
         }
+        return {"generator": code, **given}
 
     @functools.cached_property
     def schema(self) -> pa.Schema:

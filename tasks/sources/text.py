@@ -81,7 +81,7 @@ class Text(LineSource):
     def _document(self, piece: Piece, bad_rows: BadRows) -> bytes:
         parts = []
         size = 0
-        for block in self._blocks(piece):
+        for block in lines.whole(piece.file, self.encoding, is_one_text=True):
             size += len(block.data)
             if size > lines.MAX_EXAMPLE_BYTES:
                 raise lines.too_long(piece.file.path)

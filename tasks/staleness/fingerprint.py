@@ -24,6 +24,7 @@ Fingerprint = dict[str, Any]
 
 # The parts that have a vocabulary with special_tokens="match". Release 0.1.0 did not record them.
 MATCHING = "matching_special_tokens"
+HOLDOUT_KEY = "holdout_key"  # Nor this.
 
 
 def take(task: TaskDescription, hashes: FileHashes) -> Fingerprint:
@@ -99,6 +100,8 @@ def changes(
             yield f"add_eos of '{name}' has changed"
     for part in sorted(set(now[MATCHING]) ^ set((now | recorded)[MATCHING])):
         yield f"special_tokens= of the vocabulary of {part} has changed"
+    if now[HOLDOUT_KEY] != (now | recorded)[HOLDOUT_KEY]:
+        yield "the source's holdout_key has changed"
     # A TFDS source may have to be opened to tell its splits.
     if thorough or not isinstance(task.source, seqio.TfdsDataSource):
         if sorted(task.splits) != sorted(recorded["files"]):
@@ -168,7 +171,9 @@ def _definition(task: TaskDescription) -> tuple[Fingerprint, set[str]]:
             for name, feature in task.output_features.items()
         },
     }
-    return {**definition, MATCHING: sorted(matching)}, paths
+    key = task.source.holdout_key if isinstance(task.source, FileSource) else None
+    key = [key] if isinstance(key, str) else sorted(key or ())
+    return {**definition, MATCHING: sorted(matching), HOLDOUT_KEY: key}, paths
 
 
 def _may_append_eos(step: steps.Preprocessor) -> bool:

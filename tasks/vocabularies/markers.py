@@ -14,6 +14,13 @@ def matches_special_tokens(vocabulary: seqio.Vocabulary) -> bool:
     return isinstance(vocabulary, HuggingFace) and vocabulary.special_tokens == "match"
 
 
+def may_start_with(vocabulary: seqio.Vocabulary, bos_id: int) -> bool:
+    """Whether this id at the start of a document is a BOS that the data spelled."""
+    if not isinstance(vocabulary, HuggingFace) or not matches_special_tokens(vocabulary):
+        return False
+    return vocabulary.file.tokens.get(bos_id) in vocabulary.special_spellings
+
+
 def start_id(vocabulary: seqio.Vocabulary) -> int:
     """The id that a decoder starts each document from.
 
@@ -22,7 +29,7 @@ def start_id(vocabulary: seqio.Vocabulary) -> int:
     """
     if isinstance(vocabulary, HuggingFace) and vocabulary.bos_id is not None:
         return vocabulary.bos_id
-    if _token_at_zero(vocabulary) is None:
+    if token_at_zero(vocabulary) is None:
         return 0
     candidates = (vocabulary.bos_id, vocabulary.eos_id)
     return next((token_id for token_id in candidates if token_id not in (None, -1)), 0)
@@ -57,7 +64,7 @@ def warn_if_zero_is_a_token(output_features: Mapping[str, seqio.Feature]) -> Non
     """seqio's packer and converters take id 0 for padding, and drop tokens where it is not."""
     for feature in output_features.values():
         vocabulary = getattr(feature, "vocabulary", None)
-        if (piece := _token_at_zero(vocabulary)) is not None:
+        if (piece := token_at_zero(vocabulary)) is not None:
             _warn_once(name_of(vocabulary), piece)
 
 
@@ -68,7 +75,7 @@ def name_of(vocabulary: seqio.Vocabulary) -> str:
     return getattr(vocabulary, "name", type(vocabulary).__name__)
 
 
-def _token_at_zero(vocabulary: seqio.Vocabulary) -> str | None:
+def token_at_zero(vocabulary: seqio.Vocabulary) -> str | None:
     """The token of id 0, unless that id is padding."""
     is_sentence_piece = isinstance(vocabulary, seqio.SentencePieceVocabulary)
     if is_sentence_piece and vocabulary.tokenizer.pad_id() != 0:
@@ -82,8 +89,8 @@ def _token_at_zero(vocabulary: seqio.Vocabulary) -> str | None:
 def _warn_once(name: str, piece: str) -> None:
     logging.warning(
         "Id 0 is the token %r in the vocabulary '%s', but seqio's feature converters take it for"
-        " padding: they give it no loss, and lose tokens when packing. tasks.Loader builds the"
-        " same features from lengths.",
+        " padding: they give it no loss, and lose tokens when packing. Give tasks.Loader one"
+        " of seqio's own three, and not a subclass: it builds their features from lengths.",
         piece,
         name,
     )

@@ -47,6 +47,7 @@ class Tokenizer:
                 cause = f"its added token {file.tokens[token['id']]!r} cannot have id {token['id']}"
                 raise not_a_tokenizer(file.path, cause)
         self._path = file.path
+        self._special_ids = {file.ids[token] for token in file.marked_special}
         self._separator = Separator.of(description)
 
     def encode(self, texts: pa.Array) -> pa.Array:
@@ -57,7 +58,8 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """The text of some ids, without their special tokens."""
-        return self._built.decode(ids)
+        # 0.23 would keep those that its normalizer changes.
+        return self._built.decode([each for each in ids if each not in self._special_ids])
 
     def _encode_each(self, texts: pa.Array) -> pa.Array:
         try:

@@ -1,5 +1,6 @@
 import collections
 import functools
+import json
 
 import pytest
 import seqio
@@ -275,6 +276,7 @@ def test_of_several_strings_none_is_tokenized_unasked():
     [
         lambda text: f"Doc: {text}",
         lambda text: str([text]).lower(),
+        lambda text: json.dumps(str(text)),
         lambda text: tf.cond(text == "", lambda: text, lambda: text + "{}".format(text)),  # noqa: UP032
         tf.function(lambda text: f"Doc: {text}" + text),
     ],

@@ -1,6 +1,7 @@
 import bz2
 import collections
 import csv
+import functools
 import gzip
 import io
 import json
@@ -28,6 +29,11 @@ CLEAN = [{"inputs": "007", "targets": "NA"}, {"inputs": 'a, "b"\nc', "targets": 
 )
 def test_pieces_of_any_size_hold_each_line_once(text, size, bom):
     source = tasks.Text(write("a.txt", b"\xef\xbb\xbf" * bom + text.encode()))
+    inner = text.encode().strip()
+    if b"\r" in inner and b"\n" not in inner and "\n" in text:
+        with pytest.raises(tasks.TaskcacheError, match="either one line that holds a CR"):
+            rows(source)
+        return
     ended = text.split("\n" if "\n" in text else "\r")
     expected = [line.rstrip("\r").encode() for line in ended if line.encode().strip()]
     assert [row["targets"].encode() for row in rows(source)] == expected
@@ -281,7 +287,9 @@ def test_a_holdout_goes_by_the_text_and_not_by_its_id():
         values("site", holdout_key=["sites"])
 
 
-@pytest.mark.parametrize("validation", ["sp/val.jsonl", "./sp/v*.jsonl", "link/val.jsonl"])
+@pytest.mark.parametrize(
+    "validation", ["sp/val.jsonl", "./sp/v*.jsonl", "link/val.jsonl", "file://sp/val.jsonl"]
+)
 def test_a_wildcard_that_trains_on_another_splits_file_is_an_error(tool, validation):
     for name in ("a", "val"):
         write(f"sp/{name}.jsonl", ['{"text": "x"}'])
@@ -323,6 +331,35 @@ def test_a_lone_cr_is_text_where_lines_end_with_lf(end):
 def test_a_table_whose_rows_end_with_cr_may_hold_lf_in_a_cell():
     source = tasks.Table(write("a.csv", 'id,text\r1,"a\nb"\r2,c\r'))
     assert [row["targets"] for row in rows(source)] == ["a\nb", "c"]
+
+
+@pytest.mark.parametrize("last", ["\n", "\r\n"])
+def test_a_file_of_cr_lines_with_a_last_lf_loses_nothing(last):
+    path = write("a.csv", f"text,id\ra,1\rb,2{last}")
+    assert rows(tasks.Table(path)) == [{"targets": "a"}, {"targets": "b"}]
+    assert rows(tasks.Text(path, whole_files=True)) == [{"targets": "text,id\na,1\nb,2"}]
+    with pytest.raises(tasks.TaskcacheError, match="change each CR to LF"):
+        rows(tasks.Text(path))
+
+
+def test_a_holdout_by_what_may_be_a_label_needs_a_key(tool):
+    write("a.csv", ["text,label", *(f"text {n},{n % 3}" for n in range(90))])
+    source = tasks.Table("a.csv", {"sentence": "text", "targets": "label"}, holdout={"test": 0.3})
+    rekey = functools.partial(
+        seqio.preprocessors.rekey, key_map={"inputs": "sentence", "targets": "targets"}
+    )
+    steps = [rekey, seqio.preprocessors.tokenize, seqio.CacheDatasetPlaceholder()]
+    task = tasks.Task("t", source, preprocessors=steps, vocabulary="bytes")
+    tasks.register(task)
+    tool(fails="whole classes would be held out")
+    with pytest.raises(tasks.TaskcacheError, match="holdout_key="):
+        task.get_dataset()
+    tool("--gin_bindings=t/Table.holdout_key = 'sentence'")
+    assert set(helpers.texts(task.get_dataset(None, "test", use_cached=True))) == {"0", "1", "2"}
+    assert (
+        "holdout_key has changed"
+        in tool("--gin_bindings=t/Table.holdout_key = ['sentence', 'targets']").err
+    )
 
 
 @pytest.fixture

@@ -204,3 +204,26 @@ def test_either_release_of_the_library_writes_these_bytes(tool, name, digest):
     written = b"".join(pathlib.Path("cache/t", file).read_bytes() for file in files)
     assert hashlib.sha256(written).hexdigest()[:12] == digest
     assert err.count("environment of its own") == tokenizers.__version__.startswith("0.")
+
+
+@pytest.mark.parametrize("bos", [None, "!"])
+@pytest.mark.parametrize(
+    "last_step", [tasks.preprocessors.split_long, tasks.preprocessors.concatenate]
+)
+def test_a_piece_or_window_keeps_a_first_token_that_equals_the_bos(bos, last_step):
+    words = vocabulary(GPT_2, special_tokens="match", bos=bos)
+    lines = ["a b! d", "! x", "y"]
+    task = text_task(
+        "t", lines, vocabulary=words, preprocessors=[P.tokenize, P.append_eos, last_step]
+    )
+    rows = tasks.Loader(task, {"targets": 2}, seqio.LMFeatureConverter(pack=False), **ONCE)
+    kept = [row["decoder_target_tokens"][row["decoder_loss_weights"] == 1] for row in rows]
+    assert sorted(i for ids in kept for i in ids) == sorted(
+        i for line in lines for i in [*words.encode(line), 50256]
+    )
+
+
+def test_seqios_own_masks_are_refused_a_token_of_id_0():
+    task = text_task("t", ["Hi!"], vocabulary=vocabulary(GPT_2))
+    with pytest.raises(tasks.TaskcacheError, match="'targets' holds a real 0"):
+        next(tasks.Loader(task, {"targets": 4}, OwnConverter(pack=False), **ONCE))
