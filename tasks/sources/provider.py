@@ -127,11 +127,8 @@ class Provider(FileSource):
             split: [g.function, g.init_hook, g.input_types, self._args[split]]
             for split, g in generators.items()
         }
-        given = {
-            name: self.arguments[name]
-            for name in ("holdout", "on_bad_row")
-            if name in self.arguments
-        }
+        kept = ("holdout", "on_bad_row")
+        given = {name: value for name, value in self.arguments.items() if name in kept}
         return {"generator": code, **given}
 
     @functools.cached_property
