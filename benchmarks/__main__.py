@@ -12,6 +12,7 @@ NAMES = (
     "command",
     "throughput",
     "formats",
+    "appending",
     "loading",
     "peers",
     "examples",

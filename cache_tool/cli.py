@@ -46,8 +46,6 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
 
 
 def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: list[str]) -> int:
-    import tensorflow as tf
-
     from cache_tool import session
     from cache_tool.building.failures import UserCodeError
     from tasks import TaskcacheError
@@ -62,9 +60,7 @@ def _run(command: str, values: flags.FlagValues, rest: list[str], arguments: lis
     except UserCodeError as error:
         traceback.print_exception(error.__cause__)
         return _fail(str(error))
-    except Exception as error:
-        if isinstance(error, tf.errors.OpError) and command == "build":
-            return _fail(f"Cannot write the cache: {error.message}")
+    except Exception:
         traceback.print_exc()
         return 1
     return 0

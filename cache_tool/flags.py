@@ -4,7 +4,8 @@ from absl import flags
 
 COMMANDS = {
     "build": "cache the tasks that are not cached or have changed (the default)",
-    "list": "show tasks, mixtures and what is cached",
+    "clean": "list the builds that these definitions have replaced, or --delete them",
+    "list": "show tasks, mixtures and their builds",
     "preview": "show a few examples as text, tokens and ids, without building",
     "report": "show what a mixture will deliver",
     "verify": "check every checksum and count of the caches",
@@ -64,8 +65,21 @@ def define() -> flags.FlagValues:
         flags.DEFINE_bool,
         "overwrite",
         False,
-        "Rebuild caches in the output folder, changed or not.",
+        "Build anew in the output folder, changed or not.",
     )
+    add(
+        flags.DEFINE_bool,
+        "allow_missing_files",
+        False,
+        "Build without source files that the latest build had.",
+    )
+    add(
+        flags.DEFINE_bool,
+        "seqio_view",
+        True,
+        "Keep files that stock seqio reads. In a bucket, --noseqio_view halves the storage.",
+    )
+    add(flags.DEFINE_bool, "delete", False, "clean: delete the replaced builds.")
     add(
         flags.DEFINE_integer,
         "min_shards",

@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""What the tool shows as it works: a bar, and lines."""
 
 import contextlib
 import sys
@@ -29,3 +29,8 @@ def bar(label: str, total_bytes: int, done_bytes: int = 0) -> Iterator[Callable[
         smoothing=0.1,
     ) as shown:
         yield advance
+
+
+def say(message: str) -> None:
+    """Prints a line that is no part of the command's result."""
+    print(message, file=sys.stderr)

@@ -12,6 +12,7 @@ from absl import flags
 from cache_tool.setup import Setup
 from tasks.cache import lookup
 from tasks.config.parsing import PACKAGE_ROOT
+from tasks.defining import per_file
 
 DEMO = "configs/demo.gin"
 
@@ -39,13 +40,12 @@ def loaded(values: flags.FlagValues, arguments: list[str]) -> Iterator[Setup]:
         output_folder(values),
         [os.path.expanduser(path) for path in values.tasks_additional_cache_dirs],
     )
-    for folder in (output, *others):
-        lookup.check_folder(folder)
     before = list(seqio.get_global_cache_dirs())
     # Before loading, because a TaskPerFile without its raw files looks for caches.
     seqio.add_global_cache_dirs([output, *others])
     try:
-        setup.apply()
+        with per_file.dropping_missing_members(values.allow_missing_files):
+            setup.apply()
         of_modules = [
             path for path in seqio.get_global_cache_dirs() if path not in (output, *others)
         ]

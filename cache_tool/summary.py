@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 
+from cache_tool.building import replaced
+from cache_tool.building.deciding import Decision
 from tasks.bridge.descriptions import (
     MixtureDescription,
     TaskDescription,
 )
 from tasks.cache import stats
+from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.core.splits import default_split
 from tasks.errors import TaskcacheError
 from tasks.mixing import features, tree
 from tasks.mixing.plan import Planner
 from tasks.reading.pipeline import Request
+from tasks.reading.shelf import Shelf
 from tasks.reporting import terminal
 from tasks.vocabularies import markers
 
@@ -32,7 +36,7 @@ def show(
             rows.append((task.name, "", "", "", "", "", "", status))
             continue
         for split in cache.splits:
-            written = cache.manifest.splits[split] if cache.manifest else None
+            written = cache.manifest.splits[split] if isinstance(cache, Build) else None
             unknown = cache.unknown_share(split)
             sizes = stats.sizes(task.output_features, cache.stats(split))
             skipped = terminal.number(written.skipped_rows or None) if written else ""
@@ -56,6 +60,30 @@ def show(
         print(line)
     for mixture in mixtures:
         print(f"\n{_shares(mixture)}")
+
+
+def show_replaced(decisions: Sequence[Decision], root: str) -> None:
+    """Prints how much disk the earlier builds of these tasks hold, if any."""
+    count = size = 0
+    for decision in decisions:
+        if isinstance(decision.cache, Build) and decision.cache.root == root:
+            shelf = Shelf(root, decision.task.name)
+            builds = replaced.builds(shelf, decision.inspection.here.project, decision.cache)
+            count += len(builds)
+            size += replaced.bytes_held(shelf, builds)
+    if size:
+        builds_hold = "1 replaced build holds" if count == 1 else f"{count:,} replaced builds hold"
+        print(
+            f"\n{builds_hold} {size_text(size)}. To free it, add `clean --delete` to this command."
+        )
+
+
+def size_text(size: int) -> str:
+    """Bytes, as "1.5 GB"."""
+    for unit, power in (("TB", 12), ("GB", 9), ("MB", 6), ("kB", 3)):
+        if size >= 10**power:
+            return f"{size / 10**power:.1f} {unit}"
+    return f"{size} bytes"
 
 
 def vocabulary_lines(tasks: Iterable[TaskDescription]) -> list[str]:

@@ -1,7 +1,11 @@
 """The error for anything a user can mend, and the hint that goes with a misspelt name."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_QUERY = re.compile(r"""(https?://[^\s?'"]*)\?[^\s'"]*[^\s'",.:;)]""")
+_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:[^\s/@]*@")
 
 
 class TaskcacheError(ValueError):
@@ -31,7 +35,7 @@ class TaskcacheError(ValueError):
         split = f", split '{self.split}'" if self.split else ""
         place = f"Task '{self.task}'{split}: " if self.task else ""
         remedy = f"\n{self.remedy}" if self.remedy else ""
-        return place + self.cause + remedy
+        return place + without_secrets(self.cause) + remedy
 
 
 class TransientError(TaskcacheError):
@@ -40,6 +44,11 @@ class TransientError(TaskcacheError):
 
 class NeedsBuildError(TaskcacheError):
     """A run of the tool would mend it. The remedy gives the command."""
+
+
+def without_secrets(text: str) -> str:
+    """The text without the queries and passwords of its URLs, which may grant access."""
+    return _LOGIN.sub("", _QUERY.sub(r"\1", text))
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -15,6 +15,8 @@ import seqio
 import tensorflow as tf
 
 import tasks
+from tasks.bridge.descriptions import describe
+from tasks.reading import finding
 from tasks.staleness import tool_command
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -112,6 +114,35 @@ def snapshot(folder):
         if path.is_file() and path.name != "taskcache-hashes.json"
     )
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def builds(folder):
+    """The bytes of a cache's builds and segments."""
+    parts = ("taskcache-builds/", "taskcache-segments/")
+    return {k: v for k, v in snapshot(folder).items() if any(part in k for part in parts)}
+
+
+def build_of(task):
+    """The build that a reader takes."""
+    return finding.require(describe(task))
+
+
+def cached_texts(task, split="train"):
+    """A task's cached examples, in the cache's own order."""
+    return texts(task.get_dataset(None, split, use_cached=True, shuffle=False))
+
+
+def stock_texts(name, split="train", root="cache"):
+    """What seqio's own reader finds in a task's folder."""
+    source = seqio.dataset_providers._CachedDataSource(os.path.join(root, name), split)
+    seqio.utils._list_files_for_glob.cache_clear()
+    return texts(source.get_dataset(split, shuffle=False))
+
+
+def edit(path, old, new):
+    text = pathlib.Path(path).read_text()
+    assert old in text
+    write(path, text.replace(old, new))
 
 
 def forget_definitions(project="."):

@@ -4,11 +4,11 @@ once or twice.
 
 import abc
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import tensorflow as tf
 
 from tasks.cache import storage
 
@@ -42,9 +42,16 @@ class Job(abc.ABC):
         """Does the whole job on this thread."""
         self.finish([part() for part, _ in self.parts()])
 
-    def is_done(self) -> bool:
-        """Whether this run, or an interrupted one, has finished the job."""
-        return tf.io.gfile.exists(self.path + ".json")
+    @property
+    def result_name(self) -> str:
+        """The name of the file that `finish` writes."""
+        return os.path.basename(self.path) + ".json"
+
+    @staticmethod
+    def unfinished(jobs: Sequence["Job"]) -> list["Job"]:
+        """Those that neither this run nor an interrupted one has finished."""
+        listing = functools.cache(storage.sizes_in)
+        return [job for job in jobs if job.result_name not in listing(os.path.dirname(job.path))]
 
     def result(self) -> Any:
         """What `finish` recorded."""

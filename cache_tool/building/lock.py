@@ -5,7 +5,6 @@ A builder writes a claim of its own, and holds the lock if it then sees no other
 """
 
 import contextlib
-import json
 import os
 import random
 import socket
@@ -16,7 +15,6 @@ import uuid
 from collections.abc import Iterator
 
 import psutil
-import tensorflow as tf
 
 from tasks.cache import storage
 from tasks.errors import TaskcacheError, TransientError
@@ -31,7 +29,7 @@ class Lock:
     def __init__(self, prefix: str, task: str) -> None:
         self._folder, self._start = os.path.split(prefix)
         self._task = task
-        # The name says who made the claim, since a killed builder may leave the file empty.
+        # The file is empty, and its name says who made the claim.
         self._path = (
             f"{prefix}{_machine()}-{os.getpid()}-{_started(os.getpid())}-{uuid.uuid4().hex}"
         )
@@ -53,18 +51,17 @@ class Lock:
 
     def check(self) -> None:
         """Raises if another builder took this one for dead."""
-        if not tf.io.gfile.exists(self._path):
+        if not storage.exists(self._path):
             raise TaskcacheError(
                 f"Another builder has taken over '{self._task}' while this one was stalled."
             )
 
     def _acquire(self) -> None:
-        tf.io.gfile.makedirs(self._folder)
         said = False
         while True:
-            self._claim()
+            storage.touch(self._path)
             others = [
-                name for name in storage.names_in(self._folder) if name.startswith(self._start)
+                name for name in storage.sizes_in(self._folder) if name.startswith(self._start)
             ]
             if os.path.basename(self._path) not in others:
                 raise TransientError(
@@ -80,15 +77,11 @@ class Lock:
                 said = True
             time.sleep(random.uniform(0.1, 1.0))
 
-    def _claim(self) -> None:
-        with tf.io.gfile.GFile(self._path, "w") as file:
-            file.write(json.dumps({"task": self._task, "host": socket.gethostname()}))
-
     def _renew(self, released: threading.Event) -> None:
         while not released.wait(LEASE_SECONDS / 6):
-            with contextlib.suppress(tf.errors.OpError):
-                if tf.io.gfile.exists(self._path):
-                    self._claim()
+            with contextlib.suppress(TransientError):
+                if storage.exists(self._path):
+                    storage.touch(self._path)
 
     def _is_live(self, name: str) -> bool:
         """Removes the claim if it is not."""
@@ -98,8 +91,8 @@ class Lock:
             if machine == _machine():
                 is_live = _started(int(process)) == int(started)
             else:
-                is_live = time.time() - tf.io.gfile.stat(path).mtime_nsec / 1e9 < LEASE_SECONDS
-        except tf.errors.NotFoundError:
+                is_live = time.time() - storage.modified(path) < LEASE_SECONDS
+        except storage.MissingFileError:
             return False
         if not is_live:
             storage.remove(path)

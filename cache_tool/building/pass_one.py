@@ -11,19 +11,19 @@ import numpy as np
 import pyarrow as pa
 
 from cache_tool import selection
-from cache_tool.building import runs, units
+from cache_tool.building import observing, runs, units
 from cache_tool.building.failures import locating_errors
 from cache_tool.building.jobs import Job, Part
 from tasks.bridge.descriptions import (
     TaskDescription,
 )
-from tasks.cache import encoding, features, stats
+from tasks.cache import encoding, features, index, stats
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.steps import ORIGIN, Steps
 from tasks.preprocessors.tokens import PRETOKENIZED
 
 # Large, because each call into Arrow or NumPy may have to wait for the GIL on its way back.
@@ -37,6 +37,8 @@ class Findings:
     tally: stats.Tally = dataclasses.field(default_factory=stats.Tally)
     features: dict[str, Any] | None = None
     skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    lines_in_pieces: dict[str, int] = dataclasses.field(default_factory=dict)
+    observed: observing.Observations = dataclasses.field(default_factory=list)
 
     def add(self, other: "Findings") -> None:
         """Takes in the findings of more examples."""
@@ -45,10 +47,12 @@ class Findings:
         self.features = self.features or other.features
         self.tally.add(other.tally)
         self.skipped.update(other.skipped)
+        self.lines_in_pieces |= other.lines_in_pieces
+        self.observed += other.observed
 
     def to_json(self) -> dict[str, Any]:
         """The findings as JSON."""
-        return {"tally": self.tally.to_json(), "features": self.features, "skipped": self.skipped}
+        return {**vars(self), "tally": self.tally.to_json()}
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Findings":
@@ -57,6 +61,8 @@ class Findings:
             stats.Tally.from_json(value["tally"]),
             value["features"],
             collections.Counter(value["skipped"]),
+            value["lines_in_pieces"],
+            list(map(tuple, value["observed"])),
         )
 
 
@@ -75,7 +81,6 @@ class UnitJob(Job):
 
     task: str
     split: str
-    number: int
     unit: units.Unit
     seed: int
     count_characters: bool
@@ -84,15 +89,15 @@ class UnitJob(Job):
     def parts(self) -> Iterator[Part]:
         task = selection.task_named(self.task)
         steps = units.chunk_steps(task)
-        skipped: collections.Counter[str] = collections.Counter()
+        counts = units.ReadCounts()
         compressed = any(piece.file.compression for piece in self.unit.pieces)
         # A unit that could not be cut makes several runs, which idle threads share.
-        is_cut = self.unit.shard is None and not compressed and self.size <= units.MAX_BYTES
+        is_cut = not units.are_whole_files(task) and not compressed and self.size <= units.MAX_BYTES
         run_bytes = (
             2 * units.MAX_BYTES if is_cut else min(max(self.size // 8, 1 << 20), units.MAX_BYTES)
         )
         is_one_file = all(piece.file.path == self.unit.name for piece in self.unit.pieces)
-        reader = units.read(task, self.split, self.unit, self.seed, skipped)
+        reader = units.read(task, self.split, self.unit, self.seed, counts)
         for number in itertools.count():
             group, held = [], 0
             with locating_errors(self.task, self.split, self.unit.name if is_one_file else None):
@@ -107,13 +112,17 @@ class UnitJob(Job):
                 functools.partial(self._write_run, task, steps, number, group),
                 held // (3 if compressed else 1),
             )
-        yield (lambda: (None, Findings(skipped=skipped))), 0
+        of_reading = Findings(skipped=counts.skipped, lines_in_pieces=counts.lines_in_pieces)
+        yield (lambda: (None, of_reading)), 0
 
     def combine(self, results: list[tuple[runs.Run | None, Findings]]) -> Any:
         total = Findings()
         with locating_errors(self.task, self.split):
             for _, findings in results:
                 total.add(findings)
+        total.observed = observing.take(
+            self.task, {each.file.location for each in self.unit.pieces}
+        )
         return {
             "runs": [dataclasses.astuple(run) for run, _ in results if run],
             "findings": total.to_json(),
@@ -124,9 +133,7 @@ class UnitJob(Job):
     ) -> tuple[runs.Run | None, Findings]:
         try:
             with locating_errors(self.task, self.split, group[0][0]):
-                records, findings = self._records(
-                    task, steps, number, [chunk for _, chunk in group]
-                )
+                tables, findings = self._records(task, steps, number, [chunk for _, chunk in group])
         except Exception:
             # Small files go through the steps together. Alone, the one at fault shows itself.
             if group[0][0] == group[-1][0]:
@@ -139,30 +146,35 @@ class UnitJob(Job):
                     raise error from error.__cause__
             raise
         group.clear()
-        if not records:
+        if not tables:
             return None, findings
-        column = pa.concat_arrays(records)
-        del records
-        keys = np.arange(len(column))
+        table = pa.concat_batches(tables)
+        del tables
+        keys = np.arange(table.num_rows)
         if is_training(self.split):
-            labels = self.seed, self.task, self.split, self.number, number
-            keys = (randomness.keys(len(column), *labels) >> np.uint64(1)).astype(np.int64)
+            labels = self.seed, self.task, self.split, self.unit.number, number
+            keys = (randomness.keys(table.num_rows, *labels) >> np.uint64(1)).astype(np.int64)
             order = np.argsort(keys)
-            keys, column = keys[order], column.take(order)
-        return runs.write(f"{self.path}.{number}.run", keys, column), findings
+            keys, table = keys[order], table.take(order)
+        table = table.add_column(0, "key", pa.array(keys))
+        return runs.write(f"{self.path}.{number}.run", table), findings
 
     def _records(
         self, task: TaskDescription, steps: Steps, number: int, parts: list[Chunk]
-    ) -> tuple[list[pa.Array], Findings]:
-        records, findings = [], Findings()
+    ) -> tuple[list[pa.RecordBatch], Findings]:
+        """Each example's record and row, and what was learnt of them."""
+        tables, findings = [], Findings()
         # A foreign step is traced for each chunk, so it gets large ones.
         are_known = all(map(step_kinds.chunk_function, steps.steps))
         size = _CHUNK_BYTES if are_known else units.MAX_BYTES * 4
-        for index, chunk in enumerate(chunks.resized(parts, size)):
-            seed = randomness.seed_of(self.seed, self.task, self.split, self.number, number, index)
-            chunk, source_characters = finish_steps(task, steps, chunk, seed, self.count_characters)
+        for count, given in enumerate(chunks.resized(parts, size)):
+            labels = self.seed, self.task, self.split, self.unit.number, number, count
+            seed = randomness.seed_of(*labels)
+            chunk, source_characters = finish_steps(task, steps, given, seed, self.count_characters)
             if not chunk.num_rows:
                 continue
+            origins = self._origins(chunk, given)
+            chunk = step_kinds.without_origins(chunk)
             found = Findings(
                 stats.count_tokens(chunk, task.output_features), features.describe(chunk.schema)
             )
@@ -171,8 +183,29 @@ class UnitJob(Job):
                     {**source_characters, **stats.count_characters(chunk, task.output_features)}
                 )
             findings.add(found)
-            records.append(encoding.records(chunk))
-        return records, findings
+            records = encoding.records(chunk)
+            rows = _rows(chunk, records, origins, list(found.tally.lengths))
+            tables.append(pa.record_batch({"record": records, "row": rows}))
+        return tables, findings
+
+    def _origins(self, result: Chunk, given: Chunk) -> np.ndarray:
+        """Where a step has hidden them, the file is still known if there was only one."""
+        if ORIGIN in result.schema.names:
+            return result.column(ORIGIN).to_numpy()
+        first, last = (given.column(ORIGIN)[at].as_py() >> units.LINE_BITS for at in (0, -1))
+        paths, start = self.unit.paths, self.unit.first_piece
+        is_one_file = paths[first - start] == paths[last - start]
+        return np.full(result.num_rows, first << units.LINE_BITS if is_one_file else 0)
+
+
+def _rows(chunk: Chunk, records: pa.Array, origins: np.ndarray, measured: list[str]) -> pa.Array:
+    """The bytes of each example's row in the index, with the lengths of the `measured` features."""
+    rows = np.empty(chunk.num_rows, index.row_type(measured))
+    rows["bytes"] = np.diff(chunks.text_bytes(records)[1])
+    rows["piece"], rows["line"] = np.divmod(origins, 1 << units.LINE_BITS)
+    for name in measured:
+        rows[index.LENGTH + name] = np.diff(chunk.column(name).offsets.to_numpy())
+    return chunks.from_text_bytes(rows.view(np.uint8), np.arange(len(rows) + 1) * rows.itemsize)
 
 
 def tokenizes_last(task: TaskDescription) -> bool:

@@ -5,6 +5,7 @@ through as many levels as keep each job's inputs few.
 import bisect
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ SLICE_BYTES = 16 << 20
 
 _SMALL_SHARD_BYTES, _SMALL_SHARDS, _SHARD_BYTES = 8 << 20, 64, 256 << 20
 _BLOCK_BYTES, _BLOCKS_PER_SHARD = 256 << 10, 256
+_SMALLEST_BLOCK_BYTES = 4 << 10
+# An appended segment has a block for about this many bytes of the earlier ones.
+_SPREAD_BYTES = 1 << 20
 
 Lane = list[Run]
 
@@ -36,6 +40,14 @@ def shard_count(size: int, fewest: int, most: int) -> int:
         min(-(-size // _SMALL_SHARD_BYTES), _SMALL_SHARDS), -(-size // _SHARD_BYTES), fewest, 1
     )
     return min(count, most) if most > 0 else count
+
+
+def block_bytes(shard_size: int, segment_size: int, earlier_size: int) -> int:
+    """The size of a segment's blocks. An appended one has small ones, to reach every window."""
+    usual = max(_BLOCK_BYTES, shard_size // _BLOCKS_PER_SHARD)
+    if not earlier_size:
+        return usual
+    return min(usual, max(_SMALLEST_BLOCK_BYTES, _SPREAD_BYTES * segment_size // earlier_size))
 
 
 def even_bounds(low: int, high: int, count: int) -> list[int]:
@@ -67,10 +79,10 @@ class MergeJob(Job):
         yield self._merge, self.size
 
     def _merge(self) -> Any:
-        keys, records = runs.merged(self.sources, self.low, self.high)
-        if not len(keys):
+        table = runs.merged(self.sources, self.low, self.high)
+        if not table.num_rows:
             return None
-        return dataclasses.astuple(runs.write(self.path + ".run", keys, records))
+        return dataclasses.astuple(runs.write(self.path + ".run", table))
 
 
 def merge_jobs(lanes: Sequence[Lane], folder: str) -> list[list[MergeJob]]:
@@ -99,28 +111,40 @@ def merge_jobs(lanes: Sequence[Lane], folder: str) -> list[list[MergeJob]]:
 class ShardJob(Job):
     """Writes a range of keys as a shard.
 
-    The result lists its blocks as (offset, bytes, examples, CRC-32).
+    The result lists its blocks, with the fields of `index.BLOCK` that follow the shard.
     """
 
     sources: tuple[Run, ...]
     low: int
     high: int
+    block_bytes: int
     shard: str
+    rows: str  # The file of its examples' rows.
 
     def parts(self) -> Iterator[Part]:
         yield self._write, self.size
 
-    def _write(self) -> list[tuple[int, int, int, int]]:
-        blocks = []
+    def _write(self) -> list[tuple[int, ...]]:
+        blocks: list[tuple[int, ...]] = []
         written = 0
-        with storage.writing(self.shard) as append:
-            slices = max(1, -(-self.size // SLICE_BYTES))
+        scratch = os.path.dirname(self.path)
+        slices = max(1, -(-self.size // SLICE_BYTES))
+        with (
+            storage.writing(self.shard, scratch) as append_records,
+            storage.writing(self.rows, scratch) as append_rows,
+        ):
             for low, high in itertools.pairwise(even_bounds(self.low, self.high, slices)):
-                data, offsets = chunks.text_bytes(runs.merged(self.sources, low, high)[1])
-                append(data.data)
-                cuts = runs.cuts(offsets, max(_BLOCK_BYTES, self.size // _BLOCKS_PER_SHARD))
-                for start, stop in itertools.pairwise(cuts.tolist()):
+                table = runs.merged(self.sources, low, high)
+                data, offsets = chunks.text_bytes(table.column("record"))
+                rows, row_offsets = chunks.text_bytes(table.column("row"))
+                append_records(data.data)
+                append_rows(rows.data)
+                for start, stop in itertools.pairwise(
+                    runs.cuts(offsets, self.block_bytes).tolist()
+                ):
                     block = data[offsets[start] : offsets[stop]].data
-                    blocks.append((written, len(block), stop - start, zlib_ng.crc32(block)))
+                    block_rows = rows[row_offsets[start] : row_offsets[stop]].data
+                    checksums = zlib_ng.crc32(block), zlib_ng.crc32(block_rows)
+                    blocks.append((written, len(block), stop - start, *checksums))
                     written += len(block)
         return blocks

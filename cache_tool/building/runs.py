@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from tasks.cache import storage
 from tasks.core import chunks
@@ -16,7 +17,8 @@ from tasks.errors import TaskcacheError
 
 KEY_SPACE = 1 << 63
 
-_SCHEMA = pa.schema({"key": pa.int64(), "record": chunks.TEXT})
+# Each example has its key, its TFRecord, and its row of the index.
+SCHEMA = pa.schema({"key": pa.int64(), "record": chunks.TEXT, "row": chunks.TEXT})
 _PART_BYTES = 64 << 10
 
 
@@ -30,14 +32,22 @@ class Run:
     parts: int
     first: int  # Its lowest key, and its highest.
     last: int
+    crc32: int
     shift: int = 0  # Added to every key, to number the examples of a split that keeps its order.
 
 
-def write(path: str, keys: np.ndarray, records: pa.Array) -> Run:
-    """Writes records whose keys are in order."""
-    offsets = chunks.text_bytes(records)[1]
+def keys_of(table: pa.RecordBatch) -> np.ndarray:
+    """The keys of examples of `SCHEMA`."""
+    return table.column("key").to_numpy()
+
+
+def write(path: str, table: pa.RecordBatch) -> Run:
+    """Writes examples of `SCHEMA` whose keys are in order."""
+    keys = keys_of(table)
+    data, offsets = chunks.text_bytes(table.column("record"))
+    rows, _ = chunks.text_bytes(table.column("row"))
+    crc32 = zlib_ng.crc32(keys.data, zlib_ng.crc32(rows.data, zlib_ng.crc32(data.data)))
     bounds = cuts(offsets, _PART_BYTES)
-    table = pa.record_batch([pa.array(keys), records], schema=_SCHEMA)
     parts = [
         table.slice(start, stop - start).serialize()
         for start, stop in zip(bounds, bounds[1:], strict=False)
@@ -48,7 +58,7 @@ def write(path: str, keys: np.ndarray, records: pa.Array) -> Run:
         append(header.tobytes())
         for start in range(0, len(parts), 16):
             append(b"".join(parts[start : start + 16]))
-    return Run(path, len(keys), int(offsets[-1]), len(parts), int(keys[0]), int(keys[-1]))
+    return Run(path, len(keys), int(offsets[-1]), len(parts), int(keys[0]), int(keys[-1]), crc32)
 
 
 def cuts(offsets: np.ndarray, size: int) -> np.ndarray:
@@ -65,36 +75,33 @@ def overlapping(runs: Sequence[Run], low: int, high: int) -> list[Run]:
     return [run for run in runs if run.first + run.shift < high and run.last + run.shift >= low]
 
 
-def merged(runs: Sequence[Run], low: int, high: int) -> tuple[np.ndarray, pa.Array]:
-    """The keys in `[low, high)` in order, and their records. One file is open at a time."""
-    pieces = [_read(run, low, high) for run in overlapping(runs, low, high)]
-    keys = np.concatenate([np.zeros(0, np.int64), *(keys for keys, _ in pieces)])
-    if not len(keys):
-        return keys, pa.array([], chunks.TEXT)
-    records = pa.concat_arrays([part for _, records in pieces for part in records.chunks])
-    del pieces
-    order = np.argsort(keys, kind="stable")
-    return keys[order], records.take(order)
+def merged(runs: Sequence[Run], low: int, high: int) -> pa.RecordBatch:
+    """The examples with keys in `[low, high)`, in order. One file is open at a time."""
+    parts = [part for run in overlapping(runs, low, high) for part in _read(run, low, high)]
+    table = pa.concat_batches([chunks.empty(SCHEMA), *parts])
+    del parts
+    return table.take(np.argsort(keys_of(table), kind="stable"))
 
 
-def _read(run: Run, low: int, high: int) -> tuple[np.ndarray, pa.ChunkedArray]:
+def _read(run: Run, low: int, high: int) -> list[pa.RecordBatch]:
     low, last = low - run.shift, high - 1 - run.shift
     firsts, places = _bytes(run, 0, 16 * (run.parts + 1)).view("<i8").reshape(-1, 2).T
     start = max(0, int(np.searchsorted(firsts[:-1], low, side="left")) - 1)
     stop = int(np.searchsorted(firsts[:-1], last, side="right"))
     data = pa.py_buffer(_bytes(run, int(places[start]), int(places[stop] - places[start])))
     parts = [
-        pa.ipc.read_record_batch(message, _SCHEMA)
+        pa.ipc.read_record_batch(message, SCHEMA)
         for message in pa.ipc.MessageReader.open_stream(data)
     ]
-    table = pa.Table.from_batches(parts, _SCHEMA)
+    table = pa.Table.from_batches(parts, SCHEMA)
     keys = table.column(0).to_numpy()
     begin, end = np.searchsorted(keys, low, side="left"), np.searchsorted(keys, last, side="right")
-    return keys[begin:end] + run.shift, table.column(1).slice(begin, end - begin)
+    shifted = table.set_column(0, "key", pa.array(keys + run.shift))
+    return shifted.slice(begin, end - begin).to_batches()
 
 
 def _bytes(run: Run, start: int, size: int) -> np.ndarray:
-    data = storage.read_into(chunks.allocate(size, np.uint8), run.path, start)
+    (data,) = storage.read_ranges(chunks.allocate(size, np.uint8), [(run.path, start, size)])
     if len(data) != size:
         raise TaskcacheError(
             f"The temporary file {run.path} is shorter than it was written. Run the command again."

@@ -15,12 +15,14 @@ from tasks.bridge.descriptions import (
     TaskDescription,
 )
 from tasks.cache import layout, stats
+from tasks.cache.build import Build
 from tasks.cache.decoding import Messages
 from tasks.cache.folder import Cache
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors.tokens import PRETOKENIZED
+from tasks.staleness import definition
 
 T = TypeVar("T")
 
@@ -48,6 +50,8 @@ def character_counts(
 def verify(task: TaskDescription, cache: Cache, split: str, workers: int) -> None:
     """Raises unless every record is as it was written, and the stats are true of the records."""
     recorded = cache.stats(split)
+    if isinstance(cache, Build):
+        cache.check_rows(split)
 
     def count(chunk: Chunk) -> stats.Tally:
         tally = stats.count_tokens(chunk, task.output_features)
@@ -88,10 +92,10 @@ def _source_counts(task: TaskDescription, cache: Cache, split: str, workers: int
     Empty if it cannot.
     """
     steps = units.chunk_steps(task)[:-1]
-    seed = cache.manifest.seed if cache.manifest else 0
+    seed = cache.manifest.seed if isinstance(cache, Build) else 0
 
     def count(unit: units.Unit) -> stats.Tally:
-        parts = (chunk for _, chunk in units.read(task, split, unit, seed, collections.Counter()))
+        parts = (chunk for _, chunk in units.read(task, split, unit, seed, units.ReadCounts()))
         texts = (steps.on_chunk(chunk, seed) for chunk in chunks.resized(parts, units.MAX_BYTES))
         source = functools.partial(
             stats.count_source_characters, output_features=task.output_features
@@ -105,7 +109,7 @@ def _source_counts(task: TaskDescription, cache: Cache, split: str, workers: int
         cut = units.cut(task, split)
     except (TaskcacheError, tf.errors.OpError):
         return {}
-    with locating_errors(task.name, split):
+    with locating_errors(task.name, split), definition.leaving_no_state(task):
         counts = _sum(
             _on_threads(
                 count, cut, workers, f"{task.name}: reading", sum(unit.size for unit in cut)

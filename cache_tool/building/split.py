@@ -1,26 +1,29 @@
-"""The stages that build one split."""
+"""The stages that make a segment of one split."""
 
+import collections
 import dataclasses
 import itertools
+import json
 import os
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, Self
 
 import numpy as np
 import seqio
-import tensorflow as tf
 from zlib_ng import zlib_ng
 
 from cache_tool.building import pass_one, pass_two, runs
 from cache_tool.building.failures import locating_errors
 from cache_tool.building.jobs import Job
+from cache_tool.building.observing import Observations
 from cache_tool.building.pass_one import Findings
 from cache_tool.building.runs import Run
 from cache_tool.building.units import Unit
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
-from tasks.cache import layout, storage
+from cache_tool.building.workspace import UNFINISHED, Workspace
+from tasks.bridge.descriptions import TaskDescription
+from tasks.cache import index, layout, stats, storage
+from tasks.cache.build import Build
+from tasks.cache.manifest import Segment, SplitManifest, id_of
 from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError
 from tasks.sources.base import FileSource
@@ -37,6 +40,8 @@ class Options:
     count_characters: bool
     min_shards: int
     max_shards: int
+    # Changes whenever units or temporary files do, so that no release resumes another's work.
+    work_version: int = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +52,22 @@ class Stage:
     jobs: list[Job]
 
 
+@dataclasses.dataclass(frozen=True)
+class FinishedSplit:
+    """What a build holds of a split."""
+
+    manifest: SplitManifest
+    info: dict[str, Any]
+    stats: dict[str, int]
+
+    @classmethod
+    def of(cls, build: Build, split: str) -> Self:
+        """One of a build's."""
+        return cls(build.manifest.splits[split], build.info(split), build.stats(split))
+
+
 class SplitBuild:
-    """Writes a split's files into `output`, with its temporary ones in `work`.
+    """Makes a segment of some units, which follows those of `earlier`.
 
     After each level of runs a checkpoint is written, and the level before it is deleted.
     """
@@ -59,174 +78,221 @@ class SplitBuild:
         split: str,
         units: list[Unit],
         options: Options,
-        work: str,
-        output: str,
+        workspace: Workspace,
+        portable: Callable[[str], str],
+        earlier: FinishedSplit | None,
     ) -> None:
-        self._task, self._split, self._units, self._options = task, split, units, options
-        self._work, self._output = work, output
-        self._checkpoint = os.path.join(work, "checkpoint.json")
-        self._state: dict[str, Any] = (
-            storage.read_json(self._checkpoint) if tf.io.gfile.exists(self._checkpoint) else {}
-        )
+        """`portable` gives a source file's path as it is recorded."""
+        self._task = task
+        self._split = split
+        self._units = units
+        self._options = options
+        self._workspace = workspace
+        self._portable = portable
+        self._earlier = earlier
+        self._work = os.path.join(workspace.folder, f"split-{split}")
+        self._checkpoint = os.path.join(self._work, "checkpoint.json")
+        is_begun = storage.exists(self._checkpoint)
+        self._state: dict[str, Any] = storage.read_json(self._checkpoint) if is_begun else {}
 
     @property
-    def findings(self) -> Findings:
-        """What pass one learnt."""
-        return Findings.from_json(self._state["findings"])
+    def skipped(self) -> collections.Counter[str]:
+        """By file, how many bad rows were left out."""
+        return self._findings.skipped
 
-    @property
-    def manifest(self) -> layout.SplitManifest:
-        """What was written, once the stages are through."""
-        return layout.SplitManifest(**self._state["manifest"])
+    def observations(self) -> Observations:
+        """What the user's code read in the jobs that have finished."""
+        if self._state:
+            return self._findings.observed
+        done = storage.sizes_in(self._folder(0))
+        jobs = (job for job in self._unit_jobs() if job.result_name in done)
+        return [
+            each for job in jobs for each in Findings.from_json(job.result()["findings"]).observed
+        ]
 
     def stages(self) -> Generator[Stage, None, None]:
         """Each stage's jobs must be done when the next is asked for."""
         if not self._state:
             yield from self._preprocess()
-        while "manifest" not in self._state:
+        while self._state["lanes"]:
             lanes = [[Run(*run) for run in lane] for lane in self._state["lanes"]]
-            yield from (
-                self._merge(lanes) if len(lanes) > pass_two.FAN_IN else self._write_shards(lanes)
-            )
+            if len(lanes) > pass_two.FAN_IN:
+                yield from self._merge(lanes)
+            else:
+                yield from self._write_segment(lanes)
+
+    def result(self) -> FinishedSplit:
+        """The whole split, once the stages are through."""
+        findings = self._findings
+        tally = findings.tally
+        before = self._earlier.manifest if self._earlier else SplitManifest(0, [], 0, 0, {}, 0)
+        added = [Segment(**self._state["segment"])] if "segment" in self._state else []
+        segments = [*before.segments, *added]
+        info = {
+            "features": findings.features,
+            "num_shards": sum(len(segment.shard_bytes) for segment in segments),
+            "seqio_version": seqio.__version__,
+        }
+        unknown = collections.Counter(before.unknown_tokens)
+        unknown.update({k: n for k, n in tally.unknown_tokens.items() if k in tally.lengths})
+        ids = sum(length * n for counts in tally.lengths.values() for length, n in counts.items())
+        manifest = SplitManifest(
+            examples=before.examples + tally.sums["examples"],
+            segments=segments,
+            info_crc32=zlib_ng.crc32(storage.json_bytes(info)),
+            ids=before.ids + ids,
+            unknown_tokens=dict(unknown),
+            skipped_rows=before.skipped_rows + findings.skipped.total(),
+        )
+        counts = tally.added_to(self._earlier.stats) if self._earlier else tally.stats()
+        return FinishedSplit(manifest, info, counts)
+
+    @property
+    def _findings(self) -> Findings:
+        return Findings.from_json(self._state["findings"])
 
     def _folder(self, level: int) -> str:
-        folder = os.path.join(self._work, f"level-{level}")
-        tf.io.gfile.makedirs(folder)
-        return folder
+        return os.path.join(self._work, f"level-{level}")
 
     def _save(self, finished_levels: range, **changes: Any) -> None:
         self._state |= changes
-        storage.write_json(self._checkpoint, self._state)
+        storage.write(self._checkpoint, json.dumps(self._state).encode())
         for level in finished_levels:
-            storage.remove(os.path.join(self._work, f"level-{level}"))
+            storage.remove_folder(self._folder(level))
+
+    def _unit_jobs(self) -> list[pass_one.UnitJob]:
+        source, earlier = self._task.source, self._earlier
+        counts = stats.has_characters(earlier.stats) if earlier else self._options.count_characters
+        return [
+            pass_one.UnitJob(
+                path=f"{self._folder(0)}/{unit.number}",
+                size=unit.size,
+                task=self._task.name,
+                split=self._split,
+                unit=unit,
+                seed=self._options.seed,
+                count_characters=counts,
+                needs_process=isinstance(source, FileSource) and source.runs_python,
+            )
+            for unit in self._units
+        ]
 
     def _preprocess(self) -> Generator[Stage, None, None]:
-        task, split, options, folder = self._task.name, self._split, self._options, self._folder(0)
-        in_python = isinstance(self._task.source, FileSource) and self._task.source.runs_python
-        jobs = [
-            pass_one.UnitJob(
-                f"{folder}/{n}",
-                unit.size,
-                task,
-                split,
-                n,
-                unit,
-                options.seed,
-                options.count_characters,
-                in_python,
-            )
-            for n, unit in enumerate(self._units)
-        ]
+        jobs = self._unit_jobs()
         yield Stage("preprocessing", list(jobs))
-        findings = Findings()
+        findings = Findings(features=self._earlier.info["features"] if self._earlier else None)
         found: list[Run] = []
-        with locating_errors(task, split):
+        with locating_errors(self._task.name, self._split):
             for job in jobs:
                 result = job.result()
                 findings.add(Findings.from_json(result["findings"]))
                 found += (Run(*run) for run in result["runs"])
-            if not found:
-                skipped = (
-                    f" All {findings.skipped.total():,} rows were bad." if findings.skipped else ""
-                )
-                raise TaskcacheError(
-                    f"No examples are left: {self._why_empty()}, or the steps drop them"
-                    f" all.{skipped}"
-                )
+            if not found and not self._earlier:
+                raise self._no_examples(findings.skipped.total())
         lanes = [[run] for run in found]
-        if not is_training(split):
+        if found and not is_training(self._split):
             shifts = itertools.accumulate((run.examples for run in found), initial=0)
-            lanes = [
-                [
-                    dataclasses.replace(run, shift=shift)
-                    for run, shift in zip(found, shifts, strict=False)
-                ]
-            ]
+            pairs = zip(found, shifts, strict=False)
+            lanes = [[dataclasses.replace(run, shift=shift) for run, shift in pairs]]
         self._save(
             range(0),
             level=0,
             findings=findings.to_json(),
             lanes=[list(map(dataclasses.astuple, lane)) for lane in lanes],
+            content=id_of([(run.bytes, run.crc32) for run in found]),
         )
 
-    def _why_empty(self) -> str:
+    def _no_examples(self, skipped: int) -> TaskcacheError:
         source = self._task.source
         holdout = source.holdout if isinstance(source, FileSource) else None
+        why = "the source is empty"
         if holdout and self._split in holdout:
-            return (
+            why = (
                 f"the holdout of {holdout[self._split]} drew none of this task's few (raise it, or"
                 " exclude the task)"
             )
-        return "the source is empty"
+        bad = f" All {skipped:,} rows were bad." if skipped else ""
+        return TaskcacheError(f"No examples are left: {why}, or the steps drop them all.{bad}")
 
     def _merge(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
         level = self._state["level"] + 1
         jobs = pass_two.merge_jobs(lanes, self._folder(level))
         yield Stage("merging", [job for lane in jobs for job in lane])
-        self._save(
-            range(level),
-            level=level,
-            lanes=[[run for job in lane if (run := job.result())] for lane in jobs],
-        )
+        merged = [[run for job in lane if (run := job.result())] for lane in jobs]
+        self._save(range(level), level=level, lanes=merged)
 
-    def _write_shards(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
-        split, findings, level = self._split, self.findings, self._state["level"] + 1
-        everything = [run for lane in lanes for run in lane]
-        size, examples = sum(run.bytes for run in everything), findings.tally.sums["examples"]
-        count = pass_two.shard_count(size, self._options.min_shards, self._options.max_shards)
-        bounds = pass_two.even_bounds(0, runs.KEY_SPACE if is_training(split) else examples, count)
-        if is_training(split) and count > 1 and examples < _FEW_EXAMPLES * count:
-            keys = np.sort(
-                np.concatenate([runs.merged([run], 0, runs.KEY_SPACE)[0] for run in everything])
-            )
-            bounds[1:-1] = keys[pass_two.even_bounds(0, examples, count)[1:-1]].tolist()
-        folder = self._folder(level)
+    def _write_segment(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
+        tally, level = self._findings.tally, self._state["level"] + 1
+        earlier_shards = self._earlier.manifest.shard_bytes if self._earlier else []
+        size = sum(run.bytes for lane in lanes for run in lane)
+        bounds = self._shard_bounds(lanes, size, len(earlier_shards))
+        shard_size = size // (len(bounds) - 1)
+        block_bytes = pass_two.block_bytes(shard_size, size, sum(earlier_shards))
+        origins = json.dumps(self._pieces()).encode()
+        id = id_of(
+            [
+                self._state["content"],
+                bounds,
+                block_bytes,
+                origins.decode(),
+                self._options.work_version,
+            ]
+        )
+        folder = layout.segment_folder(self._workspace.task_folder, id)
+        self._workspace.mark(UNFINISHED, layout.SEGMENTS, id)
         jobs = [
             pass_two.ShardJob(
-                f"{folder}/{index}",
-                size // count,
-                pass_two.within(lanes, low, high),
-                low,
-                high,
-                os.path.join(self._output, layout.shard_name(split, index, count)),
+                path=f"{self._folder(level)}/{number}",
+                size=shard_size,
+                sources=pass_two.within(lanes, low, high),
+                low=low,
+                high=high,
+                block_bytes=block_bytes,
+                shard=os.path.join(folder, layout.segment_shard_name(number)),
+                rows=os.path.join(folder, layout.segment_rows_name(number)),
             )
-            for index, (low, high) in enumerate(itertools.pairwise(bounds))
+            for number, (low, high) in enumerate(itertools.pairwise(bounds))
         ]
         yield Stage("writing shards", list(jobs))
         by_shard = [
-            np.array([(index, *block) for block in job.result()], layout.BLOCK)
-            for index, job in enumerate(jobs)
+            np.array([(number, *block) for block in job.result()], index.BLOCK)
+            for number, job in enumerate(jobs)
         ]
         blocks = np.concatenate(by_shard)
-        if (written := int(blocks["examples"].sum())) != examples:
+        if (written := int(blocks["examples"].sum())) != (examples := tally.sums["examples"]):
             raise TaskcacheError(
                 f"{examples:,} examples were read and {written:,} written.", task=self._task.name
             )
-        lengths = {
-            name: np.array(sorted(counts.items()), "<i8")
-            for name, counts in findings.tally.lengths.items()
-        }
-        index = layout.Index(blocks, lengths).to_bytes()
-        storage.write(os.path.join(self._output, layout.index_name(split)), index)
-        storage.write_json(
-            os.path.join(self._output, layout.stats_name(split)), findings.tally.stats()
+        lengths = {name: np.array(sorted(n.items()), "<i8") for name, n in tally.lengths.items()}
+        table = index.Index(blocks, lengths).to_bytes()
+        self._workspace.write(os.path.join(folder, layout.SEGMENT_INDEX), table)
+        self._workspace.write(os.path.join(folder, layout.SEGMENT_ORIGINS), origins)
+        shard_bytes = [int(shard["bytes"].sum()) for shard in by_shard]
+        segment = Segment(id, shard_bytes, zlib_ng.crc32(table), zlib_ng.crc32(origins))
+        self._save(range(level + 1), segment=dataclasses.asdict(segment), lanes=[])
+
+    def _shard_bounds(self, lanes: list[pass_two.Lane], size: int, earlier: int) -> list[int]:
+        """The keys at which shards start, and the last ends. `earlier` counts older shards."""
+        examples = self._findings.tally.sums["examples"]
+        count = pass_two.shard_count(
+            size, self._options.min_shards - earlier, self._options.max_shards - earlier
         )
-        info = {
-            "features": findings.features,
-            "num_shards": count,
-            "seqio_version": seqio.__version__,
-        }
-        manifest = layout.SplitManifest(
-            examples,
-            [int(shard["bytes"].sum()) for shard in by_shard],
-            storage.write_json(os.path.join(self._output, layout.info_name(split)), info),
-            zlib_ng.crc32(index),
-            sum(int(histogram.prod(axis=1).sum()) for histogram in lengths.values()),
-            {
-                name: count
-                for name, count in findings.tally.unknown_tokens.items()
-                if name in lengths
-            },
-            findings.skipped.total(),
-        )
-        self._save(range(level + 1), manifest=dataclasses.asdict(manifest), lanes=[])
+        if not is_training(self._split):
+            return pass_two.even_bounds(0, examples, count)
+        bounds = pass_two.even_bounds(0, runs.KEY_SPACE, count)
+        if count > 1 and examples < _FEW_EXAMPLES * count:
+            parts = (runs.merged([run], 0, runs.KEY_SPACE) for lane in lanes for run in lane)
+            keys = np.sort(np.concatenate([runs.keys_of(part) for part in parts]))
+            bounds[1:-1] = keys[pass_two.even_bounds(0, examples, count)[1:-1]].tolist()
+        return bounds
+
+    def _pieces(self) -> list[tuple[str, int]]:
+        """Each piece's file, and how many of its lines come before the piece."""
+        lines_in = self._findings.lines_in_pieces
+        lines: collections.Counter[str] = collections.Counter()
+        pieces = []
+        paths = (path for unit in self._units for path in unit.paths)
+        for number, path in enumerate(paths, 1):
+            pieces.append((self._portable(path), lines[path]))
+            lines[path] += lines_in.get(str(number), 0)
+        return pieces

@@ -3,42 +3,66 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+import pyarrow as pa
 import seqio
 import tensorflow as tf
 
 from tasks.bridge import seqio_private, tf_data
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
+from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.steps import ORIGIN, Steps
 from tasks.sources import files
 from tasks.sources.base import FileSource, Piece
+from tasks.sources.files import File
 
 # Units grow with the data, between these sizes: many to share among workers, few to merge.
 _UNITS = 16
 _MIN_BYTES, MAX_BYTES = 256 << 10, 8 << 20
+# An example's `ORIGIN` is its piece's number above these bits, and its line within them.
+LINE_BITS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
     """Consecutive pieces of one of our sources, or one of a source's own shards."""
 
+    number: int  # Its seeds follow this.
     name: str  # For errors.
     size: int  # In stored bytes; a guess for a foreign source that has no files.
     pieces: tuple[Piece, ...] = ()
     shard: seqio.ShardInfo | None = None
+    first_piece: int = 1  # Pieces are numbered through all units. A source's own shard is one.
+
+    @property
+    def paths(self) -> list[str]:
+        """The file of each piece."""
+        return [piece.file.path for piece in self.pieces] or [self.name]
+
+
+@dataclasses.dataclass
+class ReadCounts:
+    """What reading tells besides the examples."""
+
+    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    # By the number of each piece that is a range of bytes, as text for JSON's sake.
+    lines_in_pieces: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def are_whole_files(task: TaskDescription) -> bool:
+    """Whether each unit is one file or shard."""
+    return _sequential_steps(task) is not None
 
 
 def _sequential_steps(task: TaskDescription) -> int | None:
-    """How many steps must see a whole shard through tf.data;
-    None if the data can be cut anywhere.
-    """
+    """How many steps must see a whole shard through tf.data; None if it can be cut anywhere."""
     before = list(task.steps_before_cache)
     if task.has_own_steps_before_cache:
         return len(before)
@@ -58,26 +82,32 @@ def chunk_steps(task: TaskDescription) -> Steps:
     return Steps(task.steps_before_cache, task.output_features)[_sequential_steps(task) :]
 
 
-def cut(task: TaskDescription, split: str) -> list[Unit]:
-    """A split's units, in the source's order."""
+def cut(
+    task: TaskDescription, split: str, found: Sequence[File] | None = None, first_number: int = 0
+) -> list[Unit]:
+    """The units of some of a split's files, by default of all, in the source's order."""
     source = task.source
-    if not isinstance(source, FileSource):
-        return _foreign_units(source, split)
-    found = source.find_files(split)
-    if _sequential_steps(task) is not None:
+    if isinstance(source, FileSource):
+        found = source.find_files(split) if found is None else found
+        units = _own_units(task, found, first_number)
+    else:
+        units = _foreign_units(source, split)
+        if found and isinstance(source, seqio.FileDataSource):
+            units = _those_of(found, units)
+    firsts = itertools.accumulate((len(unit.paths) for unit in units), initial=1)
+    pairs = zip(units, firsts, strict=False)
+    return [dataclasses.replace(unit, first_piece=first) for unit, first in pairs]
+
+
+def _own_units(task: TaskDescription, found: Sequence[File], first_number: int) -> list[Unit]:
+    source = task.source
+    if are_whole_files(task):
         return [
-            Unit(
-                file.path,
-                file.size,
-                tuple(source.pieces([file], 1 << 20)),
-                seqio.ShardInfo(index, len(found)),
-            )
-            for index, file in enumerate(found)
+            Unit(number, file.path, file.size, tuple(source.pieces([file], 1 << 20)))
+            for number, file in enumerate(found, first_number)
         ]
-    size = min(
-        max(sum(file.size for file in found) // _UNITS, 1 if source.runs_python else _MIN_BYTES),
-        MAX_BYTES,
-    )
+    least = 1 if source.runs_python else _MIN_BYTES
+    size = min(max(sum(file.size for file in found) // _UNITS, least), MAX_BYTES)
     groups: list[list[Piece]] = [[]]
     held = 0
     for piece in source.pieces(found, size):
@@ -87,8 +117,8 @@ def cut(task: TaskDescription, split: str) -> list[Unit]:
         groups[-1].append(piece)
         held += piece.size
     return [
-        Unit(group[0].file.path, sum(piece.size for piece in group), tuple(group))
-        for group in groups
+        Unit(number, group[0].file.path, sum(piece.size for piece in group), tuple(group))
+        for number, group in enumerate(groups)
     ]
 
 
@@ -102,32 +132,46 @@ def _foreign_units(source: seqio.DataSource, split: str) -> list[Unit]:
         raise TaskcacheError("The source lists no shards.")
     sizes = [os.path.getsize(shard) if os.path.isfile(shard) else MAX_BYTES for shard in shards]
     return [
-        Unit(name, sizes[index], shard=seqio.ShardInfo(index, len(shards)))
+        Unit(index, name, sizes[index], shard=seqio.ShardInfo(index, len(shards)))
         for index, name in enumerate(shards)
     ]
 
 
+def _those_of(found: Sequence[File], units: list[Unit]) -> list[Unit]:
+    by_location = {File(unit.name, 0, "").location: unit for unit in units}
+    for file in found:
+        if file.location not in by_location:
+            raise TaskcacheError(f"The source does not list {file.path}, which its glob matches.")
+    return [by_location[file.location] for file in found]
+
+
 def read(
-    task: TaskDescription, split: str, unit: Unit, seed: int, skipped: collections.Counter[str]
+    task: TaskDescription, split: str, unit: Unit, seed: int, counts: ReadCounts
 ) -> Iterator[tuple[str, Chunk]]:
-    """A unit's chunks, each with the name of its file, ready for `chunk_steps`."""
-    if unit.shard is None:
-        for piece in unit.pieces:
-            for chunk in task.source.read(split, piece, skipped):
-                yield piece.file.path, chunk
+    """A unit's chunks with their `ORIGIN`, each with its file's name, ready for `chunk_steps`."""
+    if not are_whole_files(task):
+        for path, chunk, origins in _read_pieces(task, split, unit, counts):
+            yield path, chunks.with_columns(chunk, {ORIGIN: pa.array(origins)})
         return
+    before = Steps(task.steps_before_cache, task.output_features)[: _sequential_steps(task)]
+    keeps_rows = not task.has_own_steps_before_cache and all(
+        map(step_kinds.keeps_rows, before.steps)
+    )
+    # Those of the examples that have gone into tf.data, and have not come out yet.
+    pending: collections.deque[int] = collections.deque()
+    failures: list[BaseException] = []
 
     def pieces() -> Iterator[Chunk]:
         try:
-            for piece in unit.pieces:
-                yield from task.source.read(split, piece, skipped)
+            for _, chunk, origins in _read_pieces(task, split, unit, counts):
+                pending.extend(origins.tolist() if keeps_rows else ())
+                yield chunk
         except Exception as error:
             failures.append(error)  # tf.data would wrap it in an error of its own.
             raise
 
-    failures: list[BaseException] = []
-    shard_seed = _shard_seed(task.name, unit.shard.index, seed)
-    if unit.pieces:
+    shard_seed = _shard_seed(task.name, unit.number, seed)
+    if unit.shard is None:
         dataset = tf_data.from_chunks(pieces, task.source.schema)
     else:
         source_seed = shard_seed if seqio_private.takes_seed(task.source) else None
@@ -138,21 +182,36 @@ def read(
         with step_kinds.SEED_LOCK:
             dataset = task.original.preprocess_precache(dataset, seed=shard_seed)
     else:
-        before = Steps(task.steps_before_cache, task.output_features)
-        dataset = before[: _sequential_steps(task)].on_dataset(dataset, shard_seed)
+        dataset = before.on_dataset(dataset, shard_seed)
+    rows = 0
     try:
         for chunk in tf_data.to_chunks(dataset):
-            yield unit.name, chunk
+            origins = np.full(chunk.num_rows, unit.first_piece << LINE_BITS)
+            if keeps_rows and unit.shard is None:
+                origins[:] = [pending.popleft() for _ in range(chunk.num_rows)]
+            elif keeps_rows:
+                origins += np.arange(rows, rows + chunk.num_rows) + 1
+            rows += chunk.num_rows
+            yield unit.name, chunks.with_columns(chunk, {ORIGIN: pa.array(origins)})
     except tf.errors.OpError:
         if failures:
             raise failures[0] from None
         raise
 
 
+def _read_pieces(
+    task: TaskDescription, split: str, unit: Unit, counts: ReadCounts
+) -> Iterator[tuple[str, Chunk, np.ndarray]]:
+    for number, piece in enumerate(unit.pieces, unit.first_piece):
+        for part in task.source.read_numbered(split, piece, counts.skipped):
+            if part.lines_in_range:
+                counts.lines_in_pieces[str(number)] = part.lines_in_range
+            if part.chunk.num_rows:
+                yield piece.file.path, part.chunk, part.lines + (number << LINE_BITS)
+
+
 def _shard_seed(task: str, shard: int, base_seed: int) -> int:
-    """The seed that seqio's tool gives a shard,
-    so that random steps give the examples that it would.
-    """
+    """The seed that seqio's tool gives a shard, so that random steps give its examples."""
 
     def number(text: str, size: int) -> int:
         return int.from_bytes(

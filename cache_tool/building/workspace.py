@@ -1,124 +1,92 @@
-"""Where a task is built aside, and the short commit that swaps the new files in.
+"""A task's temporary files and its lock, and the deletion of what no project's history lists.
 
-A record of the swap is written first, so that the next run can finish one that was interrupted.
-Only files move, never a folder: not every filesystem can, and task `a:b` lives inside task `a`.
+Segments and builds are written in their final place, where no reader looks until a history lists
+them. A mark is left here first, so that whoever comes next can delete them if that never happened.
 """
 
-import contextlib
-import fnmatch
-import glob
 import hashlib
 import os
 from typing import Any
 
-import seqio
-import tensorflow as tf
-
+from cache_tool.building import inspection
 from cache_tool.building.lock import Lock
-from tasks.cache import layout, storage
-from tasks.cache.folder import Cache
-from tasks.errors import TaskcacheError, TransientError
+from tasks.cache import layout, projects, storage
+from tasks.reading.shelf import Shelf
+
+UNFINISHED, REPLACED = "unfinished", "replaced"  # Why something is marked.
 
 
 class Workspace:
     """All but `has_leftovers` need `lock` to be held."""
 
     def __init__(self, root: str, task: str) -> None:
-        self._root, self._task = root, task
-        self._target = layout.task_folder(root, task)
+        self.root = root
+        self.task = task
+        self.task_folder = layout.task_folder(root, task)
         self._start = f"taskcache-work-{hashlib.sha256(task.casefold().encode()).hexdigest()[:16]}"
         self.folder = os.path.join(root, self._start)
-        self.output = os.path.join(self.folder, "output")
         self.lock = Lock(f"{self.folder}-lock-", task)
-        self._record = os.path.join(self.folder, "commit.json")
+        self._recipe = os.path.join(self.folder, "recipe.json")
 
     def has_leftovers(self, names_in_root: list[str]) -> bool:
         """Whether a build of the task is under way, or was interrupted."""
         return any(name.startswith(self._start) for name in names_in_root)
 
-    def recover(self) -> bool:
-        """Finishes an interrupted commit, if there is one."""
-        if not tf.io.gfile.exists(self._record):
-            return False
-        record = storage.read_json(self._record)
-        try:
-            self._swap(record)
-        except TaskcacheError as error:
-            is_staged = not set(record["new"]).isdisjoint(storage.names_in(self.output))
-            if is_staged or isinstance(error, TransientError):
-                raise
-            self.clear()  # Some of the new files are lost, so only a build can mend it.
-            return False
-        return True
-
     def open(self, recipe: Any) -> None:
-        """Keeps what an interrupted build has finished, if it had the same `recipe`;
+        """Keeps what an interrupted build has finished, if it had the same `recipe`.
+
         None matches none.
         """
-        path = os.path.join(self.folder, "recipe.json")
-        if recipe is None or not tf.io.gfile.exists(path) or storage.read_json(path) != recipe:
+        data = storage.json_bytes(recipe)
+        if recipe is None or not storage.exists(self._recipe) or storage.read(self._recipe) != data:
             self.clear()
-        tf.io.gfile.makedirs(self.output)
-        storage.write_json(path, recipe)
+        self.write(self._recipe, data)
+
+    def write(self, path: str, data: bytes) -> None:
+        """Writes a file anywhere in the cache folder, and leaves nothing there if interrupted."""
+        storage.write(path, data, scratch=self.folder)
+
+    def put_last_in_history(self, project: str, build: str, earlier: list[str]) -> None:
+        """Makes a build the project's own, and the first that its readers try."""
+        self.lock.check()
+        history = [id for id in earlier if id != build]
+        projects.write_history(self.task_folder, project, [*history, build], self.folder)
+
+    def mark(self, reason: str, kind: str, id: str) -> None:
+        """`kind` is `layout.BUILDS` or `layout.SEGMENTS`."""
+        storage.touch(os.path.join(self.folder, reason, f"{kind}.{id}"))
+
+    def sweep(self, reason: str) -> None:
+        """Deletes what is marked, unless some project's history needs it."""
+        marks = storage.sizes_in(os.path.join(self.folder, reason))
+        if not marks:
+            return
+        shelf = Shelf(self.root, self.task)
+        listed = {id for history in shelf.histories.values() for id in history}
+        # One of format 1 is there without a history, until it is marked.
+        builds = [
+            b for b in shelf.builds if b.id in listed or f"{layout.BUILDS}.{b.id}" not in marks
+        ]
+        readable = [build for build in builds if not inspection.damage(build, reads_files=False)]
+        needed = {(layout.BUILDS, build.id) for build in builds}
+        needed |= {(layout.SEGMENTS, s.id) for build in readable for s in build.manifest.segments}
+        self.lock.check()
+        for kind, _, id in sorted(mark.partition(".") for mark in marks):
+            # A build without a manifest might need any segment.
+            may_be_needed = kind == layout.SEGMENTS and readable != builds
+            is_a_mark = kind in (layout.BUILDS, layout.SEGMENTS) and id.strip(".")
+            if is_a_mark and (kind, id) not in needed and not may_be_needed:
+                storage.remove_folder(os.path.join(self.task_folder, kind, id))
+        storage.remove_folder(os.path.join(self.folder, reason))
 
     def clear(self) -> None:
         """Deletes all temporary files."""
-        # First, so that half a deletion is not resumed.
-        storage.remove(os.path.join(self.folder, "recipe.json"))
-        storage.remove(self.folder)
+        storage.remove(self._recipe)  # First, so that half a deletion is not resumed.
+        self.sweep(UNFINISHED)
+        self.sweep(REPLACED)
+        storage.remove_folder(self.folder)
 
-    def commit(self, manifest: layout.Manifest) -> None:
-        """Replaces the task's cache with the files in `output`,
-        if they are what the manifest says.
-        """
-        shards = {split: len(written.shard_bytes) for split, written in manifest.splits.items()}
-        new = sorted(manifest.file_names())
-        self._check_whole(self.output)
-        present = storage.names_in(self._target)
-        splits = {*layout.splits_among(present), *shards} if layout.COMPLETED in present else ()
-        old = [
-            name for split in splits for name in layout.files_of(split, present) if name not in new
-        ]
-        for split, count in shards.items():
-            pattern = f"{glob.escape(seqio.get_cached_tfrecord_prefix('', split))}-*-of-*{count}"
-            for name in fnmatch.filter(set(present) - {*new, *old}, pattern):
-                raise TaskcacheError(
-                    f"{os.path.join(self._target, name)} is not part of the cache of"
-                    f" '{self._task}', but seqio would read it as a shard. Move it away."
-                )
-        self.lock.check()
-        tf.io.gfile.makedirs(self._target)
-        record = {"new": new, "old": sorted(old)}
-        storage.write_json(self._record, record)
-        self._swap(record)
-
-    def replace(self, name: str, value: Any) -> None:
-        """Replaces one JSON file of the finished cache."""
-        tf.io.gfile.makedirs(self.folder)
-        storage.write_json(os.path.join(self.folder, name), value)
-        self._move(os.path.join(self.folder, name), name)
-
-    def _swap(self, record: dict[str, list[str]]) -> None:
-        tf.io.gfile.makedirs(self._target)
-        storage.remove(os.path.join(self._target, layout.COMPLETED))
-        for name in record["old"]:
-            storage.remove(os.path.join(self._target, os.path.basename(name)))
-        for name in map(os.path.basename, record["new"]):
-            with contextlib.suppress(tf.errors.NotFoundError):  # An interrupted swap has moved it.
-                self._move(os.path.join(self.output, name), name)
-        self._check_whole(self._target)
-        marker = os.path.join(self.folder, layout.COMPLETED)
-        storage.write(marker, f"See {layout.MANIFEST}\n".encode())
-        self._move(marker, layout.COMPLETED)
-        storage.remove(os.path.join(self.folder, "recipe.json"))
-        storage.remove(self._record)
-        self.clear()
-
-    def _check_whole(self, folder: str) -> None:
-        cache = Cache(self._root, self._task, folder)
-        if cache.manifest is None:
-            raise TaskcacheError(f"The cache file {cache.path(layout.MANIFEST)} is missing.")
-        cache.check_files()
-
-    def _move(self, path: str, name: str) -> None:
-        tf.io.gfile.rename(path, os.path.join(self._target, name), overwrite=True)
+    def clear_unless_resumable(self) -> None:
+        """For a command that builds nothing, and leaves an interrupted build its work."""
+        if not storage.exists(self._recipe):
+            self.clear()

@@ -1,13 +1,19 @@
 """Reads every cache of the selected tasks, and checks each checksum and count."""
 
+import os
+
 from absl import flags
 
 from cache_tool import selection
-from cache_tool.building import scans, upgrades
+from cache_tool.building import scans, view
+from cache_tool.building.inspection import Inspection
 from cache_tool.setup import Setup
+from tasks.bridge.descriptions import TaskDescription
+from tasks.cache.build import Build
 from tasks.core import cores
 from tasks.errors import TaskcacheError
-from tasks.staleness import checks
+from tasks.reading import finding
+from tasks.reading.shelf import Shelf
 from tasks.staleness.file_hashes import FileHashes
 
 
@@ -19,22 +25,33 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
         if not task.supports_caching:
             continue
         try:
-            cache = checks.require(task)
-            # Remembering no hash, this reads every source file.
-            change = checks.first_change(task, cache, FileHashes({}))
-            if change := change or upgrades.reason_to_rebuild(task, cache):
-                command = checks.command([task], cache, "--overwrite")
-                raise TaskcacheError(
-                    f"The cache of '{task.name}' is stale: {change}.",
-                    remedy=f"Rebuild it:  {command}",
-                )
-            for split in cache.splits:
-                scans.verify(task, cache, split, workers)
+            print(f"{task.name}: ok{_verify(task, workers)}")
         except TaskcacheError as error:
             problems.append(str(error))
             print(f"{task.name}: FAILED")
-        else:
-            caveat = " (written by seqio: whether it is stale is unchecked)"
-            print(f"{task.name}: ok{'' if cache.manifest else caveat}")
     if problems:
         raise TaskcacheError("\n".join(problems))
+
+
+def _verify(task: TaskDescription, workers: int) -> str:
+    """Checks the cache that a reader would take. Returns what could not be checked."""
+    inspection = Inspection(task, FileHashes({}))  # Remembering no hash, it reads every file.
+    cache = finding.require(task)
+    caveat = " (written by seqio: whether it is stale is unchecked)"
+    if isinstance(cache, Build):
+        cache.check_files()
+        verdict = inspection.judge(cache)
+        if verdict.change:
+            raise TaskcacheError(
+                f"The cache of '{task.name}' is stale: {verdict.change}.",
+                remedy=f"Rebuild it:  {finding.command([task], cache, '--overwrite')}",
+            )
+        caveat = "" if verdict.saw_all_files else " (this host lacks source files to compare)"
+    for split in cache.splits:
+        scans.verify(task, cache, split, workers)
+    shelf = Shelf(cache.root, task.name)
+    is_viewed = isinstance(cache, Build) and shelf.viewed_build == cache.id
+    if isinstance(cache, Build) and is_viewed and (name := view.problem(shelf, cache)):
+        path = os.path.join(shelf.folder, name)
+        raise cache.damaged(path, "is not the build's, so stock seqio would misread it")
+    return caveat

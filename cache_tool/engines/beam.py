@@ -43,7 +43,7 @@ class BeamEngine:
         ) as pipeline:
             pickled = pipeline | beam.Create([pickle.dumps(job) for job in jobs]) | beam.Reshuffle()
             _ = pickled | beam.Map(worker.run, self._setup, self._definitions)
-        if unfinished := [job for job in jobs if not job.is_done()]:
+        if unfinished := Job.unfinished(jobs):
             raise TaskcacheError(
                 f"Beam has finished, but {unfinished[0].path}.json is not there."
                 " The workers and the tool must see the cache folder under the same path."

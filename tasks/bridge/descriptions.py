@@ -40,6 +40,7 @@ class TaskDescription:
     knows_its_module: bool = False
     defined_in: str | None = None  # The module to import, if Python defined it.
     has_default_features: bool = False
+    version: str | None = None  # Stands for the code of the source and the steps.
 
     @property
     def output_features(self) -> Mapping[str, seqio.Feature]:

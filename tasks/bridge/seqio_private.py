@@ -138,8 +138,8 @@ def in_file_order(source: seqio.DataSource) -> seqio.DataSource:
     return source
 
 
-def source_settings(source: seqio.DataSource) -> dict[str, Any]:
-    """A source's attributes that decide its examples, apart from where its files are."""
+def source_settings(source: seqio.DataSource, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those of a source's attributes that decide its examples, apart from where its files are."""
     ignored = [
         "_split_to_filepattern",
         "_splits",
@@ -151,7 +151,7 @@ def source_settings(source: seqio.DataSource) -> dict[str, Any]:
         "_file_shuffle_buffer_size",
         "_tfds_dataset",
     ]
-    settings = {name: value for name, value in vars(source).items() if name not in ignored}
+    settings = {name: value for name, value in attributes.items() if name not in ignored}
     if isinstance(source, seqio.TfdsDataSource):
         loader = source.tfds_dataset
         settings["tfds"] = [

@@ -64,6 +64,13 @@ class Tally:
         """The content of the stats file."""
         return {**self.sums, **self.maxima}
 
+    def added_to(self, earlier: Mapping[str, int]) -> dict[str, int]:
+        """The stats of these examples and some earlier ones, with the keys that those have."""
+        return {
+            key: max(count, self.maxima[key]) if key in self.maxima else count + self.sums[key]
+            for key, count in earlier.items()
+        }
+
 
 def count_tokens(chunk: Chunk, output_features: Features) -> Tally:
     """Examples, and the ids of each dense integer output feature, EOS and padding apart."""

@@ -1,78 +1,42 @@
-"""Reads and writes the files of a cache, wherever `tf.io.gfile` reaches."""
+"""Reads and writes the files of a cache, on a local disk or wherever fsspec reaches.
 
+A read of a bucket asks for exactly its range, and every request is retried.
+"""
+
+import concurrent.futures
 import contextlib
+import itertools
 import json
 import os
+import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import fsspec
 import numpy as np
-import tensorflow as tf
-from zlib_ng import zlib_ng
+from fsspec.implementations.local import LocalFileSystem
 
+from tasks.core import remote
+from tasks.core.remote import is_url
 from tasks.errors import TaskcacheError, TransientError
 
-
-def read(path: str, start: int = 0, size: int = -1) -> bytes:
-    """A file's bytes, or `size` of them from `start`. Fewer come back if the file ends."""
-    try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            if start:
-                file.seek(start)
-            return file.read(size)
-    except tf.errors.OutOfRangeError:
-        return b""
-    except tf.errors.NotFoundError:
-        raise TaskcacheError(f"The cache file {path} is missing.") from None
+_Result = TypeVar("_Result")
+_PARALLEL_REQUESTS = 16
 
 
-def read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
-    """Fills an array with a file's bytes from `start`,
-    and returns as much of it as the file had.
-    """
-    if not os.path.isfile(path):
-        data = read(path, start, len(buffer))
-        buffer.data[: len(data)] = data
-        return buffer[: len(data)]
-    with _local(path, "read") as file:
-        file.seek(start)
-        return buffer[: file.readinto(buffer.data)]  # type: ignore[attr-defined]
+class MissingFileError(TaskcacheError):
+    """The storage answered, and has no such file."""
 
 
-@contextlib.contextmanager
-def writing(path: str) -> Iterator[Callable[[Any], object]]:
-    """A function that appends a buffer.
-
-    The file appears whole or not at all, also when two workers write it.
-    """
-    aside = f"{path}-{uuid.uuid4().hex}.tmp"
-    if "://" in path:
-        with tf.io.gfile.GFile(aside, "wb") as file:
-            file.write(b"")  # gfile creates a file on the first write.
-            yield lambda data: file.write(bytes(data))
-    else:
-        with _local(aside, "write") as file:
-            yield file.write
-    tf.io.gfile.rename(aside, path, overwrite=True)
+class ForbiddenError(TransientError):
+    """This user may not read or write there."""
 
 
-@contextlib.contextmanager
-def _local(path: str, verb: str) -> Iterator[BinaryIO]:
-    """For shards and runs, gfile is slow: it copies the bytes twice,
-    and keeps the GIL while it writes.
-    """
-    try:
-        with open(path, "rb" if verb == "read" else "wb") as file:
-            yield file
-    except OSError as error:
-        raise TransientError(f"Cannot {verb} the cache file {path}: {error.strerror}") from None
-
-
-def write(path: str, data: bytes) -> None:
-    """Writes a whole file."""
-    with writing(path) as append:
-        append(data)
+def read(path: str) -> bytes:
+    """A whole file."""
+    return _request("read", path, lambda filesystem, name: filesystem.cat_file(name))
 
 
 def read_json(path: str) -> Any:
@@ -83,24 +47,181 @@ def read_json(path: str) -> Any:
         raise TaskcacheError(f"The cache file {path} is damaged: {error}") from None
 
 
-def write_json(path: str, value: Any) -> int:
-    """Writes JSON as seqio's tool does, and returns the file's CRC-32."""
-    data = (json.dumps(value, sort_keys=True, indent=2) + "\n").encode()
-    write(path, data)
-    return zlib_ng.crc32(data)
+def read_ranges(buffer: np.ndarray, ranges: Sequence[tuple[str, int, int]]) -> list[np.ndarray]:
+    """Reads each (path, start, size) into the next part of `buffer`, and returns those parts.
+
+    A part is short if its file ended.
+    """
+    starts = itertools.accumulate((size for *_, size in ranges), initial=0)
+    requests = [
+        (buffer[at : at + size], path, start)
+        for at, (path, start, size) in zip(starts, ranges, strict=False)
+    ]
+    if len(ranges) < 2 or not is_url(ranges[0][0]):
+        return list(itertools.starmap(_read_into, requests))
+    with concurrent.futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(lambda request: _read_into(*request), requests))
 
 
-def names_in(folder: str) -> list[str]:
-    """The entries of a folder, or none if it does not exist. A failed listing is an error."""
+def _read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
+    if not is_url(path):
+        with _explained("read", path), open(path, "rb") as file:
+            file.seek(start)
+            return buffer[: file.readinto(buffer.data)]
+    if not len(buffer):
+        return buffer
+    end = start + len(buffer)
+    data = _request(
+        "read", path, lambda filesystem, name: filesystem.cat_file(name, start=start, end=end)
+    )
+    buffer.data[: len(data)] = data
+    return buffer[: len(data)]
+
+
+@contextlib.contextmanager
+def on_local_disk(path: str) -> Iterator[str]:
+    """The path of the file, or of a temporary copy."""
+    if not is_url(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        _request("read", path, lambda filesystem, name: filesystem.get_file(name, copy.name))
+        yield copy.name
+
+
+@contextlib.contextmanager
+def writing(path: str, scratch: str | None = None) -> Iterator[Callable[[Any], object]]:
+    """A function that appends a buffer. The file appears whole or not at all.
+
+    On a local disk it is written in the folder `scratch`, by default its own, and then moved.
+    """
+    if is_url(path):
+        with _explained("write", path), tempfile.NamedTemporaryFile() as spool:
+            yield spool.write
+            spool.flush()
+            _request("write", path, lambda filesystem, name: filesystem.put_file(spool.name, name))
+        return
+    folder = os.path.dirname(path)
+    aside = os.path.join(scratch or folder, f"{uuid.uuid4().hex}.tmp")
+    with _explained("write", path):
+        os.makedirs(folder, exist_ok=True)
+        os.makedirs(scratch or folder, exist_ok=True)
+        with open(aside, "wb") as file:
+            yield file.write
+        os.replace(aside, path)
+
+
+def write(path: str, data: bytes, scratch: str | None = None) -> None:
+    """Writes a whole file, as `writing` does."""
+    with writing(path, scratch) as append:
+        append(data)
+
+
+def json_bytes(value: Any) -> bytes:
+    """JSON as seqio's tool writes it."""
+    return (json.dumps(value, sort_keys=True, indent=2) + "\n").encode()
+
+
+def touch(path: str) -> None:
+    """Writes an empty file, or renews its time."""
+
+    def create(filesystem: fsspec.AbstractFileSystem, name: str) -> None:
+        if not is_url(path):
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+        filesystem.pipe_file(name, b"")
+
+    _request("write", path, create)
+
+
+def link(source: str, target: str) -> None:
+    """Gives a file a second name: a hard link where there are such, and else a copy."""
+    if is_url(source):
+        _, copy = remote.filesystem_of(target)
+        _request("copy", source, lambda filesystem, name: filesystem.cp_file(name, copy))
+        return
+    remove(target)
+    with _explained("write", target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:  # As on a mounted bucket.
+            shutil.copyfile(source, target)
+
+
+def exists(path: str) -> bool:
+    """Whether there is such a file. Unlike fsspec's own, it raises if that cannot be told."""
     try:
-        return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
-    except tf.errors.NotFoundError as error:  # gfile says so of any failure.
-        if tf.io.gfile.exists(folder):
-            raise TransientError(f"Cannot list {folder}: {error.message}") from None
-        return []
+        return (
+            _request("read", path, lambda filesystem, name: filesystem.info(name))["type"]
+            != "directory"
+        )
+    except MissingFileError:
+        return False
+
+
+def modified(path: str) -> float:
+    """When a file was last written, in seconds since 1970."""
+    return _request("read", path, lambda filesystem, name: filesystem.modified(name)).timestamp()
+
+
+def sizes_in(folder: str) -> dict[str, int]:
+    """The entries of a folder with their sizes; none if it does not exist."""
+
+    def listed(filesystem: fsspec.AbstractFileSystem, name: str) -> dict[str, int]:
+        entries = filesystem.ls(name, detail=True)
+        return {
+            os.path.basename(entry["name"].rstrip("/")): entry["size"] or 0
+            for entry in entries
+            if entry["name"].strip("/") != name.strip("/")  # A bucket may list the folder itself.
+        }
+
+    try:
+        return _request("list", folder, listed)
+    except MissingFileError:
+        return {}
 
 
 def remove(path: str) -> None:
-    """Removes a file or a folder, if it is there."""
-    with contextlib.suppress(tf.errors.NotFoundError):
-        (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
+    """Removes a file, if it is there."""
+    with contextlib.suppress(MissingFileError):
+        _request("remove", path, lambda filesystem, name: filesystem.rm_file(name))
+
+
+def remove_folder(folder: str) -> None:
+    """Removes a folder with all that it holds, if it is there."""
+
+    def remove_all(filesystem: fsspec.AbstractFileSystem, name: str) -> None:
+        if not is_url(folder):
+            shutil.rmtree(name)
+            return
+        # `filesystem.rm` would take brackets in a name for a glob.
+        with concurrent.futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            list(pool.map(filesystem.rm_file, filesystem.find(name)))
+
+    with contextlib.suppress(MissingFileError):
+        _request("remove", folder, remove_all)
+
+
+def _request(
+    verb: str, path: str, call: Callable[[fsspec.AbstractFileSystem, str], _Result]
+) -> _Result:
+    if not is_url(path):
+        with _explained(verb, path):
+            return call(LocalFileSystem(), os.path.abspath(path))
+    filesystem, name = remote.filesystem_of(path)
+    with _explained(verb, path, Exception):  # Back ends share no class of errors.
+        return remote.retried(lambda: call(filesystem, name))
+
+
+@contextlib.contextmanager
+def _explained(verb: str, path: str, caught: type[Exception] = OSError) -> Iterator[None]:
+    try:
+        yield
+    except caught as error:
+        if verb != "write" and (
+            remote.is_not_found(error) or isinstance(error, NotADirectoryError)
+        ):
+            raise MissingFileError(f"The cache file {path} is missing.") from None
+        kind = ForbiddenError if isinstance(error, PermissionError) else TransientError
+        cause = getattr(error, "strerror", None) or error
+        raise kind(f"Cannot {verb} {path} in the cache: {cause}") from None

@@ -11,14 +11,15 @@ from tasks.bridge.descriptions import (
     TaskDescription,
 )
 from tasks.cache import features as cached_features
-from tasks.cache import lookup
 from tasks.core import chunks
 from tasks.errors import TaskcacheError
 from tasks.migrations import first_release
 from tasks.preprocessors import objectives, steps
 from tasks.preprocessors.tokens import PRETOKENIZED
+from tasks.reading import finding
 from tasks.sources.base import FileSource
 from tasks.sources.tfds import Tfds
+from tasks.staleness import definition
 
 _USUAL = ("inputs", "targets")
 
@@ -32,8 +33,9 @@ def infer(
     that one of our sources declares are output features too, and need no vocabulary.
     """
     if names is None:
-        spec = _spec_at_tokenizer(task, vocabulary)
-        numbers = _declared_numbers(task, spec)
+        with definition.leaving_no_state(task):
+            spec = _spec_at_tokenizer(task, vocabulary)
+            numbers = _declared_numbers(task, spec)
         names = _default_names(task, spec, numbers, vocabulary)
     elif isinstance(task.source, FileSource):
         numbers = _declared_numbers(task, _source_spec(task))
@@ -83,7 +85,8 @@ def _default_names(
     if numbers and vocabulary is None:
         return []
     strings = [name for name, part in spec.items() if _is_text(part)]
-    if len(strings) > 1 and not first_release.tokenized_every_string(task.name, strings):
+    caches = finding.latest_caches(task.name)
+    if len(strings) > 1 and not first_release.tokenized_every_string(caches, strings):
         raise _several_strings(task, strings)
     return strings
 
@@ -155,7 +158,7 @@ def _checked(task: TaskDescription, spec: Mapping[str, Any], is_last: bool) -> M
 
 def _cached_spec(task: TaskDescription, error: Exception) -> dict[str, tf.TypeSpec]:
     """On a training host without the raw files, the cache tells what the source gave."""
-    cache = next(lookup.complete_caches(task.name, lookup.folders()), None)
+    cache = next(finding.latest_caches(task.name), None)
     if cache is None:
         raise TaskcacheError(str(error), task=task.name) from None
     spec = tf_specs.spec_of(cached_features.schema_of(cache.info(cache.splits[0])))

@@ -22,10 +22,10 @@ from tasks.defining import default_features
 from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.preprocessors import tokens
 from tasks.preprocessors.steps import Preprocessor, function_and_keywords
+from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.sources.base import FileSource
 from tasks.sources.tfds import Tfds
-from tasks.staleness import checks
 from tasks.vocabularies import markers
 
 
@@ -42,6 +42,8 @@ class Task(Definition, seqio.Task):
             appends EOS; it then splits long examples if `targets` is its only sequence, and else
             trims.
         vocabulary: a `seqio.Vocabulary`, or a name that `tasks.vocabulary` takes.
+        version: stands for your code in the source and the steps, and the values that it holds. The
+            cache is then stale when this changes, and not when they do.
     """
 
     family: Any = None  # The `TaskPerFile` that made this task.
@@ -59,8 +61,12 @@ class Task(Definition, seqio.Task):
         source_info: seqio.SourceInfo | None = None,
         *,
         vocabulary: seqio.Vocabulary | str | os.PathLike[str] | None = None,
+        version: str | None = None,
     ) -> None:
         _check_arguments(name, source, output_features, preprocessors, vocabulary)
+        if not isinstance(version, str | None):
+            raise TaskcacheError(f"version must be a string, but is {version!r}.", task=name)
+        self.version = version
         if isinstance(vocabulary, str | os.PathLike):
             vocabulary = vocabularies.vocabulary(vocabulary)
         self.vocabulary = vocabulary
@@ -103,20 +109,22 @@ class Task(Definition, seqio.Task):
     def cache_dir(self) -> str | None:
         """The folder of the task's cache, or None. Raises if the cache is stale."""
         try:
-            return checks.require(describe(self)).folder
-        except checks.NotCachedError:
+            cache = finding.require(describe(self))
+        except finding.NotCachedError:
             return None
+        # Another build's shards must not be found there.
+        return cache.task_folder if finding.is_in_view(cache) else cache.folder
 
     def assert_cached(self) -> None:
         """Raises, with the command that mends it,
         unless the task has a cache that is up to date.
         """
-        checks.require(describe(self))
+        finding.require(describe(self))
 
     def get_cached_stats(self, split: str = "train") -> Mapping[str, int]:
         """The counts in the cache's stats file."""
         task = describe(self)
-        return _Stats(task, checks.require(task), split)
+        return _Stats(task, finding.require(task), split)
 
     def get_dataset(
         self,
@@ -143,6 +151,8 @@ class Task(Definition, seqio.Task):
             num_epochs,
         )
         if seqio_private.overrides_reading(self):
+            if use_cached:
+                finding.require_view(describe(self))
             return super().get_dataset(*arguments, trim_output_features, try_in_mem_cache)
         request = Request(
             sequence_length,
@@ -170,6 +180,7 @@ def _describe(task: Task, within: tuple[str, ...] = ()) -> TaskDescription:
         knows_its_module=True,
         defined_in=task.defined_in,
         has_default_features=task._given_features is None,
+        version=task.version,
     )
 
 
@@ -179,7 +190,7 @@ class _Stats(dict[str, int]):
     def __init__(self, task: TaskDescription, cache: Cache, split: str) -> None:
         super().__init__(cache.stats(split))
         self._name = task.name
-        self._command = checks.command([task], cache, "--enable_char_counts")
+        self._command = finding.command([task], cache, "--enable_char_counts")
 
     def __missing__(self, key: str) -> int:
         if key.endswith(stats.CHARS) and not stats.has_characters(self):

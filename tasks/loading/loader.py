@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,7 @@ from tasks.loading import arguments, saved_state
 from tasks.mixing import features
 from tasks.mixing.plan import Planner
 from tasks.mixing.stream import Mix
+from tasks.reading import finding
 from tasks.reading.pipeline import Request
 from tasks.reading.streams import DatasetStream
 from tasks.reading.windows import Host
@@ -125,13 +127,9 @@ class Loader:
             count_trimmed=not self._in_tf_data,
             for_loader=True,
         )
-        plan = Planner(request).plan(provider)
-        if feature_converter is not None:
-            declared = features.united(task.output_features for task in plan.tasks)
-            added_bos = converters.added_bos(feature_converter, lengths, declared)
-            request = dataclasses.replace(request, added_bos=added_bos)
-        stop_on_empty = isinstance(provider, MixtureDescription) and provider.stop_on_empty
-        self._mix = Mix(provider.name, plan, request, stop_on_empty)
+        self._mix_of = functools.partial(_mix_of, provider, request, feature_converter)
+        self._choices = finding.Choices()
+        self._mix = self._mix_of(self._choices)
         self._converter, self._features = None, None
         if feature_converter is not None:
             self._use_converter(feature_converter, lengths)
@@ -173,9 +171,8 @@ class Loader:
             "round_shapes": bool(round_shapes),
         }
         settings = feature_converter and seqio_private.converter_settings(feature_converter)
-        self._definition = saved_state.hashes_of(
-            self._mix, [type(feature_converter), settings, self._sample_fn]
-        )
+        self._conversion = [type(feature_converter), settings, self._sample_fn]
+        self._definition = saved_state.hashes_of(self._mix, self._conversion)
         self._go_to(Position(), 0, np.zeros((len(self._mix.plan.tasks), len(_COUNTS)), np.int64))
 
     def __iter__(self) -> Self:
@@ -207,6 +204,7 @@ class Loader:
             "version": saved_state.VERSION,
             "arguments": self._arguments,
             "definition": self._definition,
+            "builds": self._choices.builds,
             "position": [
                 self._position.stream,
                 self._position.number,
@@ -218,8 +216,24 @@ class Loader:
         return copy.deepcopy(state)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from where a loader with the same arguments and definitions saved `state`."""
-        saved_state.check(state, self._arguments, self._definition, self._mix)
+        """Goes on from where a loader with the same arguments and definitions saved `state`.
+
+        It reads the builds that that loader read, also if there are newer ones.
+        """
+        saved_state.check_form(state)
+        choices, mix, definition = self._choices, self._mix, self._definition
+        wanted = saved_state.builds_of(state, choices.builds)
+        if any(not id.startswith(wanted.get(task, id)) for task, id in choices.builds.items()):
+            choices = finding.Choices(wanted)
+            mix = self._mix_of(choices)
+            definition = saved_state.hashes_of(mix, self._conversion)
+        as_saved = definition
+        if state["version"] != saved_state.VERSION:
+            as_saved = saved_state.hashes_of(mix, self._conversion, state["version"])
+        saved_state.check(state, self._arguments, as_saved, mix)
+        for task, id in choices.builds.items() - self._choices.builds.items():
+            logging.warning("The run goes on with build %s of '%s', not the latest.", id, task)
+        self._choices, self._mix, self._definition = choices, mix, definition
         if self.resumes_by_replay:
             logging.warning(
                 "The loader of '%s' resumes by replay, which takes longer the further it had got.",
@@ -299,7 +313,8 @@ class Loader:
         state = self._position.stream
         if not self._in_tf_data:
             return prefetched(self._batcher, self._mix.stream(self._seed, state), self._position)
-        dataset = self._mix.dataset(self._seed, self._sample_fn)
+        with self._choices.in_force():
+            dataset = self._mix.dataset(self._seed, self._sample_fn)
         if self._converter:
             lengths = self._mix.request.sequence_length or {}
             dataset = converters.convert(self._converter, dataset, lengths, self._mix.features)
@@ -331,6 +346,23 @@ class Loader:
         ].T
         added = [np.bincount(task, weights, len(counts)) for weights in (None, tokens, trimmed)]
         return counts + np.stack(added, axis=1).astype(np.int64)
+
+
+def _mix_of(
+    provider: Description,
+    request: Request,
+    converter: seqio.FeatureConverter | None,
+    choices: finding.Choices,
+) -> Mix:
+    with choices.in_force():
+        plan = Planner(request).plan(provider)
+        if converter is not None:
+            declared = features.united(task.output_features for task in plan.tasks)
+            lengths = dict(request.sequence_length or {})
+            added_bos = converters.added_bos(converter, lengths, declared)
+            request = dataclasses.replace(request, added_bos=added_bos)
+        stop_on_empty = isinstance(provider, MixtureDescription) and provider.stop_on_empty
+        return Mix(provider.name, plan, request, stop_on_empty)
 
 
 def _sample_fn(provider: Description) -> seqio.SampleFn | None:

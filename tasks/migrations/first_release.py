@@ -3,40 +3,41 @@
 Readers open such a cache as it is. The tool asks here, and rebuilds it or marks it as checked.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tasks.bridge.descriptions import (
     TaskDescription,
 )
-from tasks.cache import lookup
+from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
+from tasks.migrations.format_1 import Format1Build
+from tasks.migrations.format_1_fingerprint import MATCHING
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.sources import files, lines
 from tasks.sources.base import FileSource
 from tasks.sources.table import Table
 from tasks.sources.text import LineSource, Text
-from tasks.staleness import fingerprint
 from tasks.vocabularies.hugging_face import HuggingFace
 
 
 def wrote(cache: Cache) -> bool:
     """Whether release 0.1.0 wrote the cache, and the tool has not checked it since."""
-    return cache.manifest is not None and fingerprint.MATCHING not in cache.manifest.fingerprint
+    return isinstance(cache, Format1Build) and MATCHING not in cache.manifest.fingerprint
 
 
-def tokenized_every_string(task_name: str, strings: list[str]) -> bool:
+def tokenized_every_string(caches: Iterable[Cache], strings: list[str]) -> bool:
     """Whether a task's cache was built when several strings were all tokenized without asking."""
-    for cache in lookup.complete_caches(task_name, lookup.folders()):
-        if cache.manifest and wrote(cache):
+    for cache in caches:
+        if isinstance(cache, Format1Build) and wrote(cache):
             return cache.manifest.fingerprint["features"].keys() >= set(strings)
     return False
 
 
-def differences(task: TaskDescription, cache: Cache) -> Iterator[str]:
+def differences(task: TaskDescription, cache: Build) -> Iterator[str]:
     """Each reason to rebuild. It may read the whole cache and source."""
     source = task.source
     holds_out = isinstance(source, FileSource) and source.holdout
@@ -51,8 +52,7 @@ def differences(task: TaskDescription, cache: Cache) -> Iterator[str]:
         yield from _misread_files(source)
 
 
-def _special_tokens(task: TaskDescription, cache: Cache, split: str) -> Iterator[str]:
-    assert cache.manifest
+def _special_tokens(task: TaskDescription, cache: Build, split: str) -> Iterator[str]:
     parse = cache.parser(split)
     for name, (_, appends_eos) in cache.manifest.fingerprint["features"].items():
         vocabulary = task.output_features[name].vocabulary

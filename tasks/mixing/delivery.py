@@ -17,14 +17,15 @@ from tasks.bridge.descriptions import (
     TaskDescription,
 )
 from tasks.cache import stats
+from tasks.cache.build import Build
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.mixing import rates
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors import tokens
+from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.reading.streams import no_examples
-from tasks.staleness import checks
 
 _STAND_IN_EXAMPLES = 1024
 _STAND_IN_TOKENS = 2 << 20
@@ -54,8 +55,8 @@ class Delivery:
 def measure(task: TaskDescription, request: Request) -> Delivery:
     """What the task delivers for the request's split and lengths; by its cache, if it has one."""
     try:
-        cache = checks.require(task)
-    except checks.NotCachedError:
+        cache = finding.require(task)
+    except finding.NotCachedError:
         if request.use_cached and task.supports_caching:
             raise
         cache = None
@@ -70,7 +71,7 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
     )
     pipeline = Pipeline(task, request)
     counts = cache.stats(request.split) if cache else {}
-    histograms = cache.index(request.split).lengths if cache and cache.manifest else {}
+    histograms = cache.index(request.split).lengths if isinstance(cache, Build) else {}
     cached_tokens = {name: counts.get(name + stats.TOKENS, 0) for name in task.output_features}
 
     result, examples = None, None

@@ -19,8 +19,8 @@ from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import delivery, formulas, rates, tree
 from tasks.mixing.tree import Level
 from tasks.preprocessors.steps import function_and_keywords
+from tasks.reading import finding
 from tasks.reading.pipeline import Request
-from tasks.staleness import checks
 
 _SEQIO_RATES = (seqio.mixing_rate_num_examples, seqio.mixing_rate_num_characters)
 
@@ -133,7 +133,7 @@ class Planner:
     def weigh(self, level: Level) -> list[tuple[TaskDescription | Level, float]]:
         """The level's members whose rate is above 0."""
         if id(level) not in self._weights:
-            with checks.naming_all_stale(level.tasks()):
+            with finding.naming_all_stale(level.tasks()):
                 self._check_sizes_known(level)
             if (
                 any(isinstance(rate, rates.UniMax) for _, rate in level.members)
@@ -179,7 +179,7 @@ class Planner:
         if len(tasks) == 1:
             raise first
         flags = ["--enable_char_counts"] if unit == rates.CHARACTERS else []
-        command = checks.command(tasks, first.cache, *flags, defined_in=level.mixture.defined_in)
+        command = finding.command(tasks, first.cache, *flags, defined_in=level.mixture.defined_in)
         raise NeedsBuildError(
             f"Mixture '{level.name}' weighs tasks by {unit}, but '{tasks[0].name}' and"
             f" {len(tasks) - 1} more are {first.problem}.",
@@ -275,7 +275,7 @@ class _Pooled:
         sizes = [rates.size(task, self._unit, self._split, self._asker) for task in self._tasks]
         if key == "examples":
             return sum(sizes)
-        counts = {task.name: checks.require(task).stats(self._split) for task in self._tasks}
+        counts = {task.name: finding.require(task).stats(self._split) for task in self._tasks}
         for name, stats in counts.items():
             if key not in stats:
                 raise TaskcacheError(
@@ -290,7 +290,7 @@ def _seqio_rate(rate: Callable[[Any], float], tasks: list[TaskDescription], aske
     function, keywords = function_and_keywords(rate)
     if not keywords.get("fallback_to_num_input_examples", True):
         for task in tasks:
-            checks.require(task)
+            finding.require(task)
     return rate(
         _Pooled(tasks, asker, rates.EXAMPLES if function is _SEQIO_RATES[0] else rates.CHARACTERS)
     )

@@ -16,7 +16,7 @@ from tasks.cache.folder import Cache
 from tasks.core.definition import Definition
 from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import formulas
-from tasks.staleness import checks
+from tasks.reading import finding
 
 EXAMPLES, TOKENS, CHARACTERS = UNITS = ("examples", "tokens", "characters")
 
@@ -44,8 +44,8 @@ def size(
     needed_by = f"{asker} weighs tasks by {unit}, but "
     flags = ["--enable_char_counts"] if unit == CHARACTERS else []
     try:
-        cache = checks.require(task, needed_by, flags, defined_in)
-    except checks.NotCachedError as error:
+        cache = finding.require(task, needed_by, flags, defined_in)
+    except finding.NotCachedError as error:
         known = task.original.num_input_examples(split) if unit == EXAMPLES else None
         if known is not None and math.isfinite(known):
             return known
@@ -65,7 +65,7 @@ def size(
         )
     raise UnknownSizeError(
         f"{needed_by}'{task.name}' was cached without character counts.",
-        f"Add them:  {checks.command([task], cache, *flags, defined_in=defined_in)}",
+        f"Add them:  {finding.command([task], cache, *flags, defined_in=defined_in)}",
         "cached without character counts",
         cache,
     )

@@ -18,9 +18,9 @@ from tasks.mixing import features
 from tasks.mixing.plan import Plan
 from tasks.mixing.schedule import Schedule
 from tasks.preprocessors import tokens
+from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline, Request
 from tasks.reading.streams import no_examples
-from tasks.staleness import checks
 from tasks.vocabularies import markers
 
 # With `Request.count_trimmed`, chunks have this column: each example's task,
@@ -37,7 +37,7 @@ class Mix:
         declared = features.united(task.output_features for task in plan.tasks)
         self._keep = None if request.keep is None else {*declared, *request.keep}
         self.request = dataclasses.replace(request, keep=self._keep)
-        with checks.naming_all_stale(plan.tasks):
+        with finding.naming_all_stale(plan.tasks):
             self.pipelines = [Pipeline(task, self.request) for task in plan.tasks]
         made = {pipeline.task.name: pipeline.features for pipeline in self.pipelines}
         features.check(name, made)

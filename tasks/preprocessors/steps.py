@@ -28,6 +28,10 @@ from tasks.vocabularies import markers
 
 ChunkFunction = Callable[..., Chunk]
 
+# A column that says where each example came from. Foreign steps never see it. It is gone after a
+# step that does not tell which example it made of which.
+ORIGIN = "\0origin"
+
 # `seqio.map_seed_manager` keeps the next seed in a global.
 SEED_LOCK = threading.RLock()
 
@@ -148,6 +152,18 @@ def is_plain_map(step: Preprocessor) -> bool:
     )
 
 
+def keeps_rows(step: Preprocessor) -> bool:
+    """Whether the step is known to give one example for each, in the same order."""
+    is_rekey = function_and_keywords(step)[0] is seqio.preprocessors.rekey
+    return is_rekey or is_tokenizer(step) or any(map(seqio_private.is_map, _layers(step)))
+
+
+def takes_seed(step: Preprocessor) -> bool:
+    """Whether the step is known to be random, or to depend on where its input is cut."""
+    function = chunk_function(step)
+    return "call" in _parameters(function) if function else is_seeded_map(step)
+
+
 def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
     function = function_and_keywords(step)[0]
     while inspect.isfunction(function):
@@ -191,10 +207,7 @@ class Steps:
         """Whether all the steps are known,
         and neither are random nor carry anything from chunk to chunk.
         """
-        return all(
-            function and "call" not in _parameters(function)
-            for function in map(chunk_function, self.steps)
-        )
+        return all(chunk_function(step) and not takes_seed(step) for step in self.steps)
 
     def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
         """How many leading steps run on chunks of this schema, and the schema after them."""
@@ -227,20 +240,22 @@ class Steps:
             if function := self._chunk_functions[index]:
                 carry = dict((carried or {}).pop(str(index), {}))
                 try:
-                    chunk = function(chunk, ChunkCall(step_seed, carry, last or carried is None))
+                    result = function(chunk, ChunkCall(step_seed, carry, last or carried is None))
                 except NeedsTensorFlowError:
                     pass
                 else:
                     if carry and carried is not None:
                         carried[str(index)] = carry
+                    chunk = _with_origins(result, chunk) if is_opaque(self.steps[index]) else result
                     index = stop
                     continue
             while stop < len(self) and self._chunk_functions[stop] is None:
                 stop += 1
             foreign, key = self[index:stop], (index, chunk.schema)
             apply = functools.partial(foreign.on_dataset, seed=step_seed)
-            traced = self._traced.pop(key, None) or tf_data.Traced(apply, chunk, step_seed)
-            parts = traced(chunk)
+            features = without_origins(chunk)
+            traced = self._traced.pop(key, None) or tf_data.Traced(apply, features, step_seed)
+            parts = traced(features)
             # Any other step may have taken this chunk's seed.
             if all(map(is_plain_map, foreign.steps)) and not traced.repeats_noise:
                 self._traced[key] = traced
@@ -248,7 +263,9 @@ class Steps:
                 return chunk.slice(0, 0)
             # A later step may still have to give up what it carries.
             parts = parts or [chunks.empty(tf_specs.schema_of(traced.element_spec))]
-            chunk, index = chunks.concat(parts), stop
+            result = chunks.concat(parts)
+            chunk = result if any(map(may_filter, foreign.steps)) else _with_origins(result, chunk)
+            index = stop
         return chunk
 
     def on_dataset(self, dataset: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
@@ -313,6 +330,18 @@ class Steps:
         if "call" in takes:
             return lambda chunk, call: function(chunk, call=call, **keywords)
         return lambda chunk, call: function(chunk, **keywords)
+
+
+def without_origins(chunk: Chunk) -> Chunk:
+    """The chunk's features alone."""
+    return chunk.drop_columns([ORIGIN]) if ORIGIN in chunk.schema.names else chunk
+
+
+def _with_origins(result: Chunk, given: Chunk) -> Chunk:
+    """For steps that made one example of each."""
+    if ORIGIN not in given.schema.names or result.num_rows != given.num_rows:
+        return result
+    return chunks.with_columns(result, {ORIGIN: given.column(ORIGIN)})
 
 
 def _with_seed(function: Callable[[Chunk, ChunkCall], Chunk], chunk: Chunk, seed: int) -> Chunk:

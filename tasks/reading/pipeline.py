@@ -17,12 +17,13 @@ from tasks.bridge import formatted_tensors, seqio_private, tf_data, tf_specs
 from tasks.bridge.descriptions import (
     TaskDescription,
 )
+from tasks.cache.build import Build
 from tasks.core import chunks, randomness
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.steps import Steps
-from tasks.reading import first_examples
+from tasks.reading import finding, first_examples
 from tasks.reading.streams import DatasetStream, no_examples, open_windows
 from tasks.reading.windows import (
     TINY_BYTES,
@@ -33,7 +34,7 @@ from tasks.reading.windows import (
     unindexed_windows,
 )
 from tasks.sources.base import FileSource
-from tasks.staleness import checks
+from tasks.staleness import definition
 from tasks.vocabularies import markers
 
 _PIECE_BYTES = 256 << 10
@@ -121,7 +122,10 @@ class Pipeline:
             kept = [*itertools.takewhile(_is_no_tokenizer, [*self._before, *self._after])]
             self._before, self._after = kept[: len(self._before)], kept[len(self._before) :]
         self._shuffle = request.shuffle
-        self.cache = checks.require(task) if self._use_cached and not self._asks_task else None
+        definition.remember_state(task)
+        self.cache = finding.require(task) if self._use_cached and not self._asks_task else None
+        if self._use_cached and self._asks_task and not task.knows_its_module:
+            finding.require_view(task)  # Our own Task sees to that.
         # As in seqio, a function may serve splits that it does not list.
         lists_splits = not isinstance(task.source, seqio.FunctionDataSource)
         if self.cache is None and lists_splits and request.split not in task.splits:
@@ -270,7 +274,7 @@ class Pipeline:
             if request.keep is not None and not any(map(step_kinds.is_opaque, self._after)):
                 copies = (name + tokens.PRETOKENIZED for name in task.output_features)
                 unused = [name for name in copies if name not in request.keep]
-            if self.cache.manifest:
+            if isinstance(self.cache, Build):
                 return IndexedWindows(
                     self.cache, request.split, request.host, self._buffer or 0, unused
                 )
@@ -382,16 +386,20 @@ class Pipeline:
         once = dataclasses.replace(
             self.request, num_epochs=1, shard_info=None, shuffle=False, try_in_mem_cache=False
         )
-        epoch, steps = Pipeline(self.task, once, from_task=True)._start(seed)
-        probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
-        if not any(True for _ in probe.take(1)):
-            raise no_examples(self.task.name)
+        # On the same build, though a newer one may have come.
+        choices = finding.Choices(made={self.task: self.cache} if self.cache else {})
+        with choices.in_force(), definition.leaving_no_state(self.task):
+            epoch, steps = Pipeline(self.task, once, from_task=True)._start(seed)
+            probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
+            if not any(True for _ in probe.take(1)):
+                raise no_examples(self.task.name)
 
 
 def check_special_tokens(task: TaskDescription, request: Request) -> None:
     """Raises if the split's first examples need the user to choose `special_tokens=`."""
     if first_examples.undecided_vocabularies(task.output_features):
-        first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
+        with definition.leaving_no_state(task):
+            first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
 
 
 def check_holdout_key(task: TaskDescription) -> None:

@@ -11,12 +11,11 @@ import pyarrow as pa
 
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
-from tasks.preprocessors.steps import Steps, is_opaque
+from tasks.preprocessors.steps import ORIGIN, Steps, is_opaque
 from tasks.reading.windows import Windows
 
 _MOST_EXAMPLES = 32
 _BYTES_PER_TAKE = 1 << 20
-_ORIGIN = "\0origin"
 
 
 def repeated_pieces(windows: Windows, steps: Steps) -> list[Chunk]:
@@ -35,9 +34,7 @@ def repeated_pieces(windows: Windows, steps: Steps) -> list[Chunk]:
 
 
 def _renamings(steps: Steps) -> int:
-    """How many of the first steps are `rekey`,
-    the one known step that drops the features it does not use.
-    """
+    """How many of the first steps are `rekey`, the one known step that is opaque."""
     return len(list(itertools.takewhile(is_opaque, steps.steps)))
 
 
@@ -58,12 +55,12 @@ class RepeatStream:
         self._seed, self._epochs = seed, epochs
         self._piece_count = len(pieces)
         self._piece_of = np.repeat(np.arange(len(pieces)), [piece.num_rows for piece in pieces])
-        renamed = steps[: _renamings(steps)].on_chunk(chunks.concat(pieces), 0)
-        numbered = chunks.with_columns(renamed, {_ORIGIN: pa.array(np.arange(renamed.num_rows))})
-        finished = steps[_renamings(steps) :].on_chunk(numbered, 0)
+        examples = chunks.concat(pieces)
+        numbered = chunks.with_columns(examples, {ORIGIN: pa.array(np.arange(examples.num_rows))})
+        finished = steps.on_chunk(numbered, 0)
         # How many finished examples each of the source's has become.
-        self._counts = np.bincount(finished.column(_ORIGIN).to_numpy())
-        self._examples = finished.drop_columns([_ORIGIN])
+        self._counts = np.bincount(finished.column(ORIGIN).to_numpy())
+        self._examples = finished.drop_columns([ORIGIN])
         epoch, _, taken = state or [0, 0, 0]
         self._taken: int = epoch * finished.num_rows + taken
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
@@ -77,7 +78,7 @@ class IndexedWindows:
     seeks = True
 
     def __init__(
-        self, cache: Cache, split: str, host: Host, buffer: int, without: Sequence[str] = ()
+        self, cache: Build, split: str, host: Host, buffer: int, without: Sequence[str] = ()
     ) -> None:
         self.host = host
         self._cache = cache

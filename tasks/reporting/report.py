@@ -18,9 +18,9 @@ from tasks.defining import registry
 from tasks.errors import TaskcacheError
 from tasks.mixing import features, rates
 from tasks.mixing.plan import Plan, Planner
+from tasks.reading import finding
 from tasks.reading.pipeline import Request
 from tasks.reporting.figures import MANY_EPOCHS, Figures, TaskFigures
-from tasks.staleness import checks
 
 _FILL_EXAMPLES = 8192
 
@@ -135,8 +135,8 @@ def _cached(
     task: TaskDescription, split: str
 ) -> tuple[tuple[int | None, int | None, int | None], float | None]:
     try:
-        cache = checks.require(task)
-    except checks.NotCachedError:
+        cache = finding.require(task)
+    except finding.NotCachedError:
         return (None, None, None), None
     return stats.sizes(task.output_features, cache.stats(split)), cache.unknown_share(split)
 

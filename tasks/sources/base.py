@@ -18,7 +18,7 @@ from tasks.core import randomness
 from tasks.core.chunks import Chunk
 from tasks.core.definition import Definition
 from tasks.core.splits import is_training
-from tasks.errors import TaskcacheError, suggestion
+from tasks.errors import TaskcacheError, suggestion, without_secrets
 from tasks.sources import files as file_access
 from tasks.sources import holdouts
 from tasks.sources.files import File, Files, Path
@@ -34,6 +34,16 @@ class Piece:
     file: File
     size: int  # About how many stored bytes it covers.
     span: tuple[int, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberedChunk:
+    """Examples, with the line or row of each, counted from 1."""
+
+    chunk: Chunk
+    lines: np.ndarray
+    # A range of bytes counts from its own start, and tells here how many lines begin in it.
+    lines_in_range: int = 0
 
 
 class BadRows:
@@ -90,7 +100,7 @@ class FileSource(Definition, seqio.DataSource):
         """The features of an example."""
 
     @abc.abstractmethod
-    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         """The examples of one piece, in order."""
 
     def _cut(self, file: File, size: int) -> list[Piece]:
@@ -135,11 +145,13 @@ class FileSource(Definition, seqio.DataSource):
 
     def find_files(self, split: str) -> list[File]:
         """The split's files as they are now."""
-        self._whole.check_splits_are_apart()
+        self.check_splits_are_apart()
         return file_access.find(self.data_globs(split))
 
     def check_splits_are_apart(self) -> None:
         """Raises if a training split's wildcard also takes a file of an evaluation split."""
+        if self._whole is not self:
+            self._whole.check_splits_are_apart()
         if self._are_splits_apart:
             return
         others = [split for split in self.globs if not is_training(split)]
@@ -160,22 +172,29 @@ class FileSource(Definition, seqio.DataSource):
         """The files in order, cut into pieces of about `size` bytes where their format allows."""
         return [piece for file in files for piece in self._cut(file, size)]
 
-    def read(
-        self, split: str, piece: Piece, skipped: collections.Counter[str] | None = None
-    ) -> Iterator[Chunk]:
-        """A piece's examples. Skipped rows are added to `skipped`, by file, or else logged."""
+    def read(self, split: str, piece: Piece) -> Iterator[Chunk]:
+        """A piece's examples. Skipped rows are logged."""
+        skipped: collections.Counter[str] = collections.Counter()
+        parts = self.read_numbered(split, piece, skipped)
+        yield from (part.chunk for part in parts if part.chunk.num_rows)
+        for path, count in skipped.items():
+            logging.warning("Skipped %d bad rows in %s.", count, path)
+
+    def read_numbered(
+        self, split: str, piece: Piece, skipped: collections.Counter[str]
+    ) -> Iterator[NumberedChunk]:
+        """A piece's examples, in chunks that may be empty. Skipped rows are counted by file."""
         bad_rows = BadRows(piece.file.path, self.on_bad_row == "skip")
-        for chunk in self._read(self._stored_in(split), piece, bad_rows):
+        for part in self._read(self._stored_in(split), piece, bad_rows):
             if split in self._hash_ranges:
                 low, high = self._hash_ranges[split]
-                place = holdouts.hash_places(chunk.select(self.holdout_features))
-                chunk = chunk.filter((low <= place) & (place < high))
-            if chunk.num_rows:
-                yield chunk
-        if bad_rows.count and skipped is not None:
-            skipped[piece.file.path] += bad_rows.count
-        elif bad_rows.count:
-            logging.warning("Skipped %d bad rows in %s.", bad_rows.count, piece.file.path)
+                place = holdouts.hash_places(part.chunk.select(self.holdout_features))
+                is_own = (low <= place) & (place < high)
+                chunk = part.chunk.filter(is_own)
+                part = dataclasses.replace(part, chunk=chunk, lines=part.lines[is_own])
+            yield part
+        if bad_rows.count:
+            skipped[without_secrets(piece.file.path)] += bad_rows.count
 
     def _stored_in(self, split: str) -> str:
         return "train" if split in self._hash_ranges else split

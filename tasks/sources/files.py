@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
-import fsspec
 import pyarrow as pa
 
+from tasks.core import remote
 from tasks.errors import TaskcacheError, TransientError
+from tasks.sources import remote_files
 
 Path = str | os.PathLike[str]
 Globs = Path | Sequence[Path]
@@ -36,13 +37,31 @@ class File:
 
     @property
     def location(self) -> str:
-        """The path, whatever the working folder."""
-        return self.path if "://" in self.path else os.path.abspath(self.path)
+        """The path, whatever the working folder, and without a URL's secrets."""
+        return remote_files.identity(self.path) if self.is_remote else os.path.abspath(self.path)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the path is a URL."""
+        return remote.is_url(self.path)
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether a range of its content can be read alone. This may ask a server."""
+        if self.compression or not self.is_remote:
+            return not self.compression
+        with explained(self.path):
+            return self.size != remote_files.UNKNOWN_SIZE and remote_files.serves_ranges(self.path)
 
     @property
     def compression(self) -> str | None:
         """The codec that the file's extension names."""
-        return _COMPRESSIONS.get(os.path.splitext(self.path)[1].lower())
+        return _COMPRESSIONS.get(os.path.splitext(name_of(self.path))[1].lower())
+
+
+def name_of(path: str) -> str:
+    """A file's name, without its folder or a URL's query."""
+    return os.path.basename(remote_files.path_within(path) if remote.is_url(path) else path)
 
 
 def globs_by_split(files: Files, folder: Path | None = None) -> dict[str, list[str]]:
@@ -70,13 +89,14 @@ def _within(folder: Path | None, pattern: str) -> str:
     return os.path.join(glob.escape(os.fspath(folder)), pattern)
 
 
-def find(globs: Sequence[str]) -> list[File]:
+def find(globs: Sequence[str], retries: bool = True) -> list[File]:
     """The files that the globs match, each once, sorted within each glob."""
     found = []
     for pattern in globs:
-        matches = (
-            _find_remote(pattern) if "://" in pattern else _find_local(os.path.expanduser(pattern))
-        )
+        if remote.is_url(pattern):
+            matches = _find_remote(pattern, retries)
+        else:
+            matches = _find_local(os.path.expanduser(pattern))
         if not matches:
             where = "" if "://" in pattern or os.path.isabs(pattern) else f" in {os.getcwd()}"
             inside = os.path.join(pattern, "*")
@@ -106,52 +126,56 @@ def taken_by_wildcard(globs: Sequence[str], others: Sequence[str]) -> tuple[str,
 
 def distinct(found: Sequence[File]) -> list[File]:
     """The files without repeats, which overlapping globs would make."""
-    return list({file.location: file for file in found}.values())
+    return list({file.path if file.is_remote else file.location: file for file in found}.values())
 
 
 def _find_local(pattern: str) -> list[File]:
     paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
-    with explained(pattern):
-        stats = {path: os.stat(path) for path in paths if not os.path.isdir(path)}
-    return [
-        File(path, stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
-        for path, stat in stats.items()
-    ]
+    return [local(path) for path in paths if not os.path.isdir(path)]
 
 
-def _find_remote(pattern: str) -> list[File]:
+def local(path: str) -> File:
+    """A local file as it is now."""
+    with explained(path):
+        stat = os.stat(path)
+    return File(path, stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
+
+
+def is_data_file(text: str) -> bool:
+    """Whether some string is the path of a local file that is not Python code."""
+    return "\0" not in text and os.path.isfile(text) and not text.endswith(".py")
+
+
+def _find_remote(pattern: str, retries: bool) -> list[File]:
+    def listed() -> list[File]:
+        try:
+            return [File(*match) for match in remote_files.matches(pattern)]
+        except FileNotFoundError as error:
+            if remote.is_not_found(error):
+                return []
+            raise
+
     with explained(pattern):
-        filesystem, path = fsspec.core.url_to_fs(pattern)
-        filesystem.invalidate_cache()
-        matches: dict[str, dict[str, Any]] = filesystem.glob(path, detail=True)
-    hidden_wanted = os.path.basename(path).startswith(".")
-    return [
-        File(
-            filesystem.unstrip_protocol(name),
-            info["size"],
-            str(info.get("ETag") or info.get("mtime") or ""),
-        )
-        for name, info in matches.items()
-        if info["type"] == "file" and (hidden_wanted or not os.path.basename(name).startswith("."))
-    ]
+        found = remote.retried(listed) if retries else listed()
+    hidden_wanted = name_of(pattern).startswith(".")
+    return [file for file in found if hidden_wanted or not name_of(file.path).startswith(".")]
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[IO[bytes]]:
-    """A file's bytes as stored."""
-    with explained(path):
-        if "://" in path:
-            filesystem, name = fsspec.core.url_to_fs(path)
-            file = filesystem.open(name, "rb", cache_type="none")
-        else:
-            file = open(path, "rb")  # noqa: SIM115
-    with file:
-        yield file
+def opened(file: File, reads_ahead: bool = False) -> Iterator[IO[bytes]]:
+    """A file's bytes as stored. `reads_ahead` is for a caller that will read it to its end."""
+    with contextlib.ExitStack() as stack:
+        with explained(file.path):
+            if file.is_remote:
+                raw = stack.enter_context(remote_files.opened(file.path, file.size, reads_ahead))
+            else:
+                raw = stack.enter_context(open(file.path, "rb"))
+        yield raw
 
 
 def stream(file: File, size: int) -> Iterator[bytes]:
     """A file's content from start to end, decompressed, at most `size` bytes at a time."""
-    with opened(file.path) as raw, explained(file.path):
+    with opened(file, reads_ahead=True) as raw, explained(file.path):
         reader = pa.input_stream(raw, compression=file.compression) if file.compression else raw
         yield from iter(lambda: reader.read(size), b"")
 
@@ -163,5 +187,8 @@ def explained(path: str) -> Iterator[None]:
         yield
     except TaskcacheError:
         raise
-    except (OSError, ImportError, ValueError) as error:
-        raise TransientError(f"Cannot read '{path}': {error}") from None
+    except Exception as error:
+        # Remote back ends share no class of errors.
+        if not (isinstance(error, OSError | ValueError) or remote.is_url(path)):
+            raise
+        raise TransientError(f"Cannot read '{path}': {error.__cause__ or error}") from None

@@ -10,14 +10,13 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from tasks.core import chunks
-from tasks.core.chunks import Chunk
 from tasks.core.stable_names import stable_name
 from tasks.errors import nearest
 from tasks.sources import lines
-from tasks.sources.base import BadRows, Piece
+from tasks.sources.base import BadRows, NumberedChunk, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow, follow_column
 from tasks.sources.files import Files
-from tasks.sources.text import LineSource
+from tasks.sources.text import LineSource, numbered
 
 # Numbers stay as they are written.
 _AS_WRITTEN = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -49,15 +48,18 @@ class JsonLines(LineSource):
     def schema(self) -> pa.Schema:
         return self._columns.schema
 
-    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         for block in self._blocks(piece):
-            yield self._columns.chunk(
-                self._at_once(block.data) or self._line_by_line(block, bad_rows)
-            )
+            texts = enumerate(block.data.split(b"\n"))
+            rows = {index: row for index, row in texts if row and not row.isspace()}
+            cells = self._at_once(block.data, list(rows.values()))
+            indexes = list(rows)
+            if cells is None:
+                cells, indexes = self._line_by_line(block, rows, bad_rows)
+            yield numbered(self._columns.chunk(cells), block, indexes)
 
-    def _at_once(self, data: bytes) -> dict[str, pa.Array] | None:
+    def _at_once(self, data: bytes, rows: list[bytes]) -> dict[str, pa.Array] | None:
         """Arrow's parse, if every line is flawless and typed like the first."""
-        rows = [row for row in data.split(b"\n") if row and not row.isspace()]
         try:
             kind = _type_of(json.loads(rows[0]), self._columns.names)
             options = pyarrow.json.ParseOptions(
@@ -83,18 +85,21 @@ class JsonLines(LineSource):
             return None
         return {name: column.cast(pa.large_string()) for name, column in cells.items()}
 
-    def _line_by_line(self, block: lines.Block, bad_rows: BadRows) -> dict[str, pa.Array]:
-        rows = []
-        for index, row in enumerate(block.data.split(b"\n")):
+    def _line_by_line(
+        self, block: lines.Block, rows: dict[int, bytes], bad_rows: BadRows
+    ) -> tuple[dict[str, pa.Array], list[int]]:
+        """The cells of the good rows, and the indexes of their lines."""
+        good = {}
+        for index, row in rows.items():
             try:
-                if row and not row.isspace():
-                    rows.append(self._cells(row))
+                good[index] = self._cells(row)
             except _BadLineError as error:
                 bad_rows.add(block.place(index), str(error))
-        return {
-            name: pa.array([row[i] for row in rows], chunks.TEXT)
+        cells = {
+            name: pa.array([row[i] for row in good.values()], chunks.TEXT)
             for i, name in enumerate(self._columns.names)
         }
+        return cells, list(good)
 
     def _cells(self, row: bytes) -> list[bytes]:
         try:

@@ -4,36 +4,44 @@ import glob
 import os
 import re
 
-from tasks.errors import TaskcacheError
-from tasks.sources import files
+from tasks.errors import TaskcacheError, TransientError
+from tasks.sources import files, remote_files
 from tasks.sources.base import FileSource
 
 _WILDCARD = re.compile(r"\*+/?(?<=\*\*/)|\*+|\?|\[[^]]+\]")
 _ESCAPED = re.compile(r"\[([*?[])\]")
 
 
-def paths_by_label(source: FileSource) -> dict[str, dict[str, str]]:
-    """`{label: {split: a glob for its one file}}`."""
+def paths_by_label(source: FileSource) -> tuple[dict[str, dict[str, str]], str | None]:
+    """`{label: {split: a glob for its one file}}`, and why a glob gave no file, if so."""
     paths: dict[str, dict[str, str]] = {}
+    problem = None
     for split in source.globs:
-        for pattern in source.data_globs(split):
-            for file in files.find([pattern]):
-                name = label(pattern, file.path)
-                other = paths.setdefault(name, {}).setdefault(split, file.path)
-                if other != file.path:
-                    raise TaskcacheError(
-                        f"'{other}' and '{file.path}' would both be named '{name}'. Rename one."
-                    )
-    return {
+        found: list[tuple[str, str]] = []
+        try:
+            for pattern in source.data_globs(split):
+                found += ((label(pattern, file.path), file.path) for file in files.find([pattern]))
+        except (files.NoFilesError, TransientError) as error:
+            problem = problem or str(error)
+        for name, path in found:
+            other = paths.setdefault(name, {}).setdefault(split, path)
+            if other != path:
+                raise TaskcacheError(
+                    f"'{other}' and '{path}' would both be named '{name}'. Rename one."
+                )
+    globs = {
         name: {split: glob.escape(path) for split, path in by_split.items()}
         for name, by_split in paths.items()
     }
+    return globs, problem
 
 
 def label(pattern: str, path: str) -> str:
     """What the wildcards matched, or else the file's name,
     in characters that a gin scope may hold.
     """
+    if "://" in pattern:
+        pattern, path = remote_files.path_within(pattern), remote_files.path_within(path)
     masked = _ESCAPED.sub("_", os.path.expanduser(pattern).split("://")[-1])
     path = path.split("://")[-1]
     wildcards = list(_WILDCARD.finditer(masked)) if path != masked else []

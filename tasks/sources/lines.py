@@ -43,9 +43,10 @@ class Block:
     """Whole lines. Every line end is \\n, and the file's last line may lack one."""
 
     data: bytes
-    first_line: Callable[
-        [], int
-    ]  # Counted from 1. It may read the file, so it is for errors alone.
+    # Counted from 1. It may read the file, so it is for errors alone.
+    first_line: Callable[[], int]
+    lines_before: int = 0  # Within what `whole` or `within` was asked for.
+    line_count: int = 0  # Given by `within` alone.
 
     @property
     def held_lone_cr(self) -> bool:
@@ -111,19 +112,18 @@ def whole(
             raise too_long(file.path, line)
         if end:
             block = _normal(b"".join([*pending, data[:end]]), uses_cr)
-            yield Block(block, functools.partial(int, line))
-            # Quicker than `bytes.count`.
-            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            yield Block(block, functools.partial(int, line), line - 1)
+            line += _count_line_ends(block)
             pending = []
         pending.append(data[end:])
     if rest := _normal(b"".join(pending), uses_cr):
-        yield Block(rest.rstrip(b"\r"), lambda: line)
+        yield Block(rest.rstrip(b"\r"), lambda: line, line - 1)
 
 
 def within(file: File, start: int, stop: int) -> Iterator[Block]:
     """The lines of an uncompressed UTF-8 file that begin in a range of its bytes."""
     uses_cr = _uses_cr(file)
-    with files.opened(file.path) as raw, files.explained(file.path):
+    with files.opened(file) as raw, files.explained(file.path):
         # The byte before the range tells whether a line begins at its start.
         raw.seek(max(start - 1, 0))
         data = raw.read(stop - raw.tell())
@@ -142,7 +142,13 @@ def within(file: File, start: int, stop: int) -> Iterator[Block]:
                 raise too_long(file.path, first_line() + _normal(data, uses_cr).count(b"\n"))
             data += rest
     data = data if start else data.removeprefix(codecs.BOM_UTF8)
-    yield Block(_normal(data, uses_cr).rstrip(b"\r"), first_line)
+    data = _normal(data, uses_cr)
+    yield Block(data.rstrip(b"\r"), first_line, line_count=_count_line_ends(data) + bool(begun))
+
+
+def _count_line_ends(data: bytes) -> int:
+    """Quicker than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import files as file_access
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, Piece
+from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece
 from tasks.sources.columns import Columns, ColumnsArgument, follow_column
 from tasks.sources.files import File, Files
 
@@ -47,7 +47,7 @@ class Parquet(FileSource):
         return self._columns.schema
 
     def _cut(self, file: File, size: int) -> list[Piece]:
-        if file.compression or file.size <= size:
+        if file.size <= size or not file.can_be_cut:
             return super()._cut(file, size)
         with _opened(file) as parquet:
             count = parquet.num_row_groups
@@ -57,7 +57,7 @@ class Parquet(FileSource):
             Piece(file, file.size * (stop - start) // count, (start, stop)) for start, stop in spans
         ]
 
-    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         path = piece.file.path
         with _opened(piece.file) as parquet:
             present = parquet.schema_arrow.names
@@ -88,7 +88,7 @@ class Parquet(FileSource):
                     yield self._chunk(path, batch, row, bad_rows)
                     row += batch.num_rows
 
-    def _chunk(self, path: str, batch: Chunk, first_row: int, bad_rows: BadRows) -> Chunk:
+    def _chunk(self, path: str, batch: Chunk, first_row: int, bad_rows: BadRows) -> NumberedChunk:
         cells = {name: _texts(path, batch, name) for name in self._columns.names}
         causes: dict[int, str] = {}
         for name, column in cells.items():
@@ -102,10 +102,10 @@ class Parquet(FileSource):
                         )
         for index, cause in sorted(causes.items()):
             bad_rows.add(functools.partial("row {}".format, first_row + index + 1), cause)
+        good = np.delete(np.arange(batch.num_rows), list(causes))
         if causes:
-            good = np.setdiff1d(np.arange(batch.num_rows), list(causes))
             cells = {name: column.take(good) for name, column in cells.items()}
-        return self._columns.chunk(cells)
+        return NumberedChunk(self._columns.chunk(cells), first_row + good + 1)
 
 
 def _texts(path: str, batch: Chunk, name: str) -> pa.Array:
@@ -129,7 +129,7 @@ def _texts(path: str, batch: Chunk, name: str) -> pa.Array:
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
     with contextlib.ExitStack() as stack:
-        raw = stack.enter_context(file_access.opened(file.path))
+        raw = stack.enter_context(file_access.opened(file, bool(file.compression)))
         stack.enter_context(file_access.explained(file.path))
         if file.compression:  # Parquet is read from its end, and a compressed stream cannot seek.
             compressed, raw = (

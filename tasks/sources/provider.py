@@ -1,6 +1,5 @@
 """Examples from the user's own Python generator, after PaddlePaddle's PyDataProvider2."""
 
-import collections
 import dataclasses
 import functools
 import glob
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import gin
+import numpy as np
 import pyarrow as pa
 
 from tasks.core.chunks import Chunk
@@ -21,8 +21,8 @@ from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.sources import files as file_access
 from tasks.sources import lines, provider_rows
-from tasks.sources.base import BadRows, FileSource, Piece
-from tasks.sources.fields import BadValueError
+from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece
+from tasks.sources.fields import BadValueError, InputType
 from tasks.sources.files import Files
 
 _CHUNK_ROWS = 512
@@ -168,15 +168,22 @@ class Provider(FileSource):
             raise file_access.NoFilesError(f"The file list {self.globs_of(split)} names no file.")
         return paths
 
-    def read(
-        self, split: str, piece: Piece, skipped: collections.Counter[str] | None = None
-    ) -> Iterator[Chunk]:
-        # The tool, which counts what is skipped, reads each file once.
-        if skipped is not None or not self._generator(self._stored_in(split)).keep_in_memory:
-            return super().read(split, piece, skipped)
+    def read(self, split: str, piece: Piece) -> Iterator[Chunk]:
+        if not self._generator(self._stored_in(split)).keep_in_memory:
+            return super().read(split, piece)
         if (split, piece) not in self._kept:
             self._kept[split, piece] = list(super().read(split, piece))
         return iter(self._kept[split, piece])
+
+    @property
+    def has_init_hook(self) -> bool:
+        """Whether the generator of some split has one."""
+        return any(self._generator(split).init_hook for split in self.globs)
+
+    def forget_settings(self) -> None:
+        """Makes the next read run `init_hook` again, since a generator may keep state in them."""
+        with _HOOK_LOCK:
+            self._settings.clear()
 
     def _generator(self, split: str) -> Generator:
         generator = self._generators[split]
@@ -221,7 +228,7 @@ class Provider(FileSource):
             lambda sample: sample is not end, (scoped() for _ in itertools.count())
         )
 
-    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         settings = self._prepared(split)
         fields = settings.input_types
         if (schema := provider_rows.chunk_of(fields, []).schema) != self.schema:
@@ -229,28 +236,34 @@ class Provider(FileSource):
                 f"The fields of the split '{split}' are not those"
                 f" declared:\n{schema}\nagainst\n{self.schema}"
             )
-        rows, held, number = [], 0, 0
+        rows: dict[int, list[Any]] = {}
+        held = number = 0
         try:
             for number, sample in enumerate(self._samples(split, settings, piece.file.path), 1):
                 try:
-                    rows.append(provider_rows.checked_row(fields, sample))
+                    rows[number] = provider_rows.checked_row(fields, sample)
                 except BadValueError as error:
                     bad_rows.add(f"row {number}".__str__, str(error))
                     continue
-                size = sum(map(provider_rows.size_in_bytes, rows[-1]))
+                size = sum(map(provider_rows.size_in_bytes, rows[number]))
                 if size > lines.MAX_EXAMPLE_BYTES:
                     raise lines.too_long(f"{piece.file.path}, row {number}")
                 held += size
                 if len(rows) >= _CHUNK_ROWS or held >= lines.BLOCK_BYTES:
-                    yield provider_rows.chunk_of(fields, rows)
-                    rows, held = [], 0
+                    yield _numbered(fields, rows)
+                    rows, held = {}, 0
         except Exception as error:
             if not isinstance(error, TaskcacheError):
                 error.add_note(
                     f"The provider had yielded {number} rows of the file {piece.file.path}."
                 )
             raise
-        yield provider_rows.chunk_of(fields, rows)
+        yield _numbered(fields, rows)
+
+
+def _numbered(fields: Mapping[str, InputType], rows: dict[int, list[Any]]) -> NumberedChunk:
+    chunk = provider_rows.chunk_of(fields, list(rows.values()))
+    return NumberedChunk(chunk, np.array(list(rows), np.int64))
 
 
 def _generators_by_split(generator: Any, splits: list[str]) -> Mapping[str, Generator | str]:

@@ -6,16 +6,16 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from tasks.core import chunks
-from tasks.core.chunks import Chunk
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import lines, table_layout
-from tasks.sources.base import BadRows, FileSource, Piece
+from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece
 from tasks.sources.columns import Columns, ColumnsArgument
 from tasks.sources.files import Files
 from tasks.sources.table_layout import Layout
@@ -66,7 +66,7 @@ class Table(FileSource):
     def schema(self) -> pa.Schema:
         return self._columns.schema
 
-    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         # A quoted cell may hold line ends, so a table is read from its start.
         path = piece.file.path
         all_blocks = lines.whole(piece.file, self.encoding, has_quotes=True)
@@ -84,11 +84,12 @@ class Table(FileSource):
         for data in blocks:
             # An open quote waits for twice as much text each time, so that the work stays linear.
             if (size := sum(map(len, held))) >= 2 * attempted or size > lines.MAX_EXAMPLE_BYTES:
-                cells, rest = rows.parse(b"".join(held), last=False)
-                yield self._columns.chunk(cells)
+                cells, numbers, rest = rows.parse(b"".join(held), last=False)
+                yield NumberedChunk(self._columns.chunk(cells), numbers)
                 held, attempted = [rest], len(rest)
             held.append(data)
-        yield self._columns.chunk(rows.parse(b"".join(held), last=True)[0])
+        cells, numbers, _ = rows.parse(b"".join(held), last=True)
+        yield NumberedChunk(self._columns.chunk(cells), numbers)
 
 
 class _Rows:
@@ -112,8 +113,8 @@ class _Rows:
         cell = f'(?:"(?:{inside})"|[^"\\n{delimiter}][^\\n{delimiter}]*|)'
         self._well_quoted = f"^{cell}(?:[\\n{delimiter}]{cell})*$"
 
-    def parse(self, data: bytes, last: bool) -> tuple[dict[str, pa.Array], bytes]:
-        """The wanted columns of the whole rows in `data`, and what remains of it."""
+    def parse(self, data: bytes, last: bool) -> tuple[dict[str, pa.Array], np.ndarray, bytes]:
+        """The wanted columns of the whole rows in `data`, their first lines, and what remains."""
         if self._quoted is None and b'"' in data:
             self._quoted = table_layout.uses_quoting(
                 data.decode(errors="replace"), self._layout.width
@@ -122,18 +123,20 @@ class _Rows:
         if self._quoted and not last and data.count(b'"') % 2:
             opening = _last_quoted_start(data, self._layout.delimiter.encode())
             end = data.rfind(b"\n", 0, opening) + 1
-        columns = self._at_once(data[:end])
-        if columns is None:
-            columns, end = self._row_by_row(data, last)
+        if parsed := self._at_once(data[:end]):
+            columns, indexes = parsed
+        else:
+            columns, indexes, end = self._row_by_row(data, last)
+        numbers = self._line + indexes
         self._line += data.count(b"\n", 0, end)
         if len(data) - end > lines.MAX_EXAMPLE_BYTES:
             raise TaskcacheError(
                 f"{lines.too_long(self._path, self._line)} A quote may have been left open."
             )
-        return dict(zip(self._table.column_names, columns, strict=True)), data[end:]
+        return dict(zip(self._table.column_names, columns, strict=True)), numbers, data[end:]
 
-    def _at_once(self, data: bytes) -> list[pa.Array] | None:
-        """Arrow's parse, if the block is flawless."""
+    def _at_once(self, data: bytes) -> tuple[list[pa.Array], np.ndarray] | None:
+        """Arrow's parse and the index of each row's first line, if the block is flawless."""
         layout = self._layout
         if (
             layout.spaced
@@ -175,7 +178,7 @@ class _Rows:
         odd_rows = zip(*(column.to_pylist() for column in odd.columns), strict=True)
         if any(map(self._is_filler, odd_rows)):
             return None
-        return [columns[place] for place in layout.places]
+        return [columns[place] for place in layout.places], _first_lines(data, columns)
 
     def _is_filler(self, cells: Sequence[str]) -> bool:
         """A row without text, or the header again, as where files were joined."""
@@ -190,10 +193,10 @@ class _Rows:
             ).strip()
         return not "".join(cells).strip()
 
-    def _row_by_row(self, data: bytes, last: bool) -> tuple[list[pa.Array], int]:
+    def _row_by_row(self, data: bytes, last: bool) -> tuple[list[pa.Array], np.ndarray, int]:
         layout = self._layout
         texts = list(io.StringIO(data.decode(errors="surrogateescape"), newline="\n"))
-        rows: list[list[bytes]] = []
+        rows: dict[int, list[bytes]] = {}  # By the index of the first line.
         done = 0
         while done < len(texts):
             reader = csv.reader(
@@ -212,7 +215,7 @@ class _Rows:
                     ):
                         raise csv.Error
                     if not self._is_filler(cells) and self._is_good(cells, self._line + done):
-                        rows.append([cells[place].encode() for place in layout.places])
+                        rows[done] = [cells[place].encode() for place in layout.places]
                     done = first + reader.line_num
             except csv.Error as error:
                 if not last and "end of data" in str(error):
@@ -225,10 +228,11 @@ class _Rows:
                 self._bad_rows.add(f"line {self._line + done}".__str__, cause)
                 done += 1
         columns = [
-            pa.array([row[index] for row in rows], chunks.TEXT)
+            pa.array([row[index] for row in rows.values()], chunks.TEXT)
             for index in range(len(layout.places))
         ]
-        return columns, len(data) - len("".join(texts[done:]).encode(errors="surrogateescape"))
+        rest = "".join(texts[done:]).encode(errors="surrogateescape")
+        return columns, np.array(list(rows), np.int64), len(data) - len(rest)
 
     def _is_good(self, cells: list[str], line: int) -> bool:
         layout = self._layout
@@ -245,6 +249,17 @@ class _Rows:
             return True
         self._bad_rows.add(f"line {line}".__str__, cause)
         return False
+
+
+def _first_lines(data: bytes, columns: list[pa.Array]) -> np.ndarray:
+    """The index of the line on which each row starts, given all the cells that `data` holds."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    filled = np.flatnonzero(np.diff(ends, prepend=-1, append=len(data)) > 1)
+    if len(filled) == len(columns[0]):
+        return filled
+    # Empty lines belong to no row or lie within a cell, so count the others alone.
+    inner = sum(pc.count_substring_regex(column, "\n+").to_numpy() for column in columns)
+    return filled[chunks.offsets_of(np.add(inner, 1))[:-1]]
 
 
 def _last_quoted_start(data: bytes, delimiter: bytes) -> int:

@@ -1,7 +1,7 @@
 """Plain text files, and the base of the other formats that hold an example on each line."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.core.stable_names import stable_name
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, Piece, cut_bytes
+from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece, cut_bytes
 from tasks.sources.files import File, Files
 
 
@@ -22,7 +22,7 @@ class LineSource(FileSource):
     encoding: str = "utf-8"
 
     def _cut(self, file: File, size: int) -> list[Piece]:
-        if file.compression or self.encoding != "utf-8" or file.size <= size:
+        if self.encoding != "utf-8" or file.size <= size or not file.can_be_cut:
             return super()._cut(file, size)
         return cut_bytes(file, size)
 
@@ -60,13 +60,15 @@ class Text(LineSource):
     def _cut(self, file: File, size: int) -> list[Piece]:
         return [Piece(file, file.size)] if self.whole_files else super()._cut(file, size)
 
-    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[Chunk]:
+    def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         if self.whole_files:
             if (text := self._document(piece, bad_rows)).strip():
-                yield pa.record_batch({self.feature: pa.array([text], chunks.TEXT)})
+                chunk = pa.record_batch({self.feature: pa.array([text], chunks.TEXT)})
+                yield NumberedChunk(chunk, np.array([1]))
             return
         for block in self._blocks(piece):
-            yield pa.record_batch({self.feature: _filled_lines(self._decodable(block, bad_rows))})
+            texts, indexes = _filled_lines(self._decodable(block, bad_rows))
+            yield numbered(pa.record_batch({self.feature: texts}), block, indexes)
 
     def _decodable(self, block: lines.Block, bad_rows: BadRows) -> bytes:
         if lines.decodes(block.data):
@@ -93,12 +95,21 @@ class Text(LineSource):
         return b"".join(parts).rstrip(b"\n")
 
 
-def _filled_lines(data: bytes) -> pa.Array:
-    """The lines that are not blank, without a Python object for each."""
+def numbered(
+    chunk: Chunk, block: lines.Block, indexes: Sequence[int] | np.ndarray
+) -> NumberedChunk:
+    """The examples that a block's lines of these indexes gave."""
+    numbers = np.asarray(indexes, np.int64) + block.lines_before + 1
+    return NumberedChunk(chunk, numbers, block.line_count)
+
+
+def _filled_lines(data: bytes) -> tuple[pa.Array, np.ndarray]:
+    """The lines that are not blank and their indexes, without a Python object for each."""
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
     # Each line end is a string too, and a blank one.
     parts = chunks.from_text_bytes(data, np.r_[0, (ends[:, None] + [0, 1]).ravel(), len(data)])
     is_blank = pc.ascii_is_space(parts.view(pa.large_string())).to_numpy(zero_copy_only=False)
     is_filled = ~is_blank & (np.diff(chunks.text_bytes(parts)[1]) > 0)
     # `filter` may add a null bitmap, and the size of a chunk decides where a shuffled window ends.
-    return chunks.from_text_bytes(*chunks.text_bytes(parts.filter(is_filled)))
+    texts = chunks.from_text_bytes(*chunks.text_bytes(parts.filter(is_filled)))
+    return texts, np.flatnonzero(is_filled) // 2

@@ -31,18 +31,46 @@ class Syntax:
     """What some source says."""
 
     text: str
-    names: tuple[
-        str, ...
-    ]  # Variables that it reads and does not change; the others are state, not settings.
+    names: tuple[str, ...]  # The globals and closure variables that it reads.
     attributes: tuple[str, ...]
     imports: tuple[str, ...]
     strings: tuple[str, ...]
+    used_whole: frozenset[str]  # Names and attributes that it takes as a value, and not apart.
+    assigned: frozenset[str] = frozenset()  # The globals and closure variables that it assigns.
+    mutated: frozenset[str] = frozenset()  # The variables whose objects it changes in place.
+    changed_attributes: frozenset[str] = frozenset()
+
+    @property
+    def changed(self) -> frozenset[str]:
+        """The names of all that is state, and not a setting."""
+        return self.assigned | self.mutated | self.changed_attributes
 
 
 def of_code(code: CodeType, module_globals: dict[str, Any]) -> Syntax | None:
     """A function's syntax, or None if its source is not to be had."""
     linecache.checkcache(code.co_filename)
     return _of_code(code, "".join(linecache.getlines(code.co_filename, module_globals)))
+
+
+def of_bytecode(code: CodeType) -> Syntax:
+    """For a function without source. Python's version changes it."""
+    inner = [of_bytecode(part) for part in code.co_consts if inspect.iscode(part)]
+    constants = [part for part in code.co_consts if not inspect.iscode(part)]
+    # A set's order differs in each process.
+    texts = [
+        sorted(map(ascii, each)) if isinstance(each, frozenset) else each for each in constants
+    ]
+    instructions = dis.get_instructions(code)
+    imports = [op.argval for op in instructions if op.opname == "IMPORT_NAME"]
+    names = sorted(_free_names(code))
+    return Syntax(
+        text=ascii([code.co_code, code.co_names, texts, [part.text for part in inner]]),
+        names=tuple(names),
+        attributes=tuple(sorted({*code.co_names}.union(*(part.attributes for part in inner)))),
+        imports=tuple(sorted({*imports}.union(*(part.imports for part in inner)))),
+        strings=tuple(each for each in constants if isinstance(each, str)),
+        used_whole=frozenset(names),
+    )
 
 
 def of_file(path: str) -> Syntax | None:
@@ -91,24 +119,23 @@ def _parse(source: str) -> ast.Module | None:
 
 def _summarize(root: ast.AST, code: CodeType | None = None) -> Syntax:
     nodes = list(ast.walk(root))
-    changed = {
-        name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names
-    }
-    changed &= {
+    declared = (node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal))
+    assigned = {name for node in declared for name in node.names} & {
         node.id
         for node in nodes
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
     }
+    changed_in_place = [
+        node.value
+        for node in nodes
+        if isinstance(node, ast.Attribute | ast.Subscript)
+        and (isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _MUTATORS)
+    ]
+    taken_apart = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    whole = [node for node in nodes if node not in taken_apart]
     texts = [
         node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    for node in nodes:
-        if not (
-            isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.value, ast.Name)
-        ):
-            continue
-        if isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _MUTATORS:
-            changed.add("." + node.value.id)
     imports = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
@@ -120,18 +147,43 @@ def _summarize(root: ast.AST, code: CodeType | None = None) -> Syntax:
     used = _free_names(code) if code else set()
     return Syntax(
         text=_dump(root),
-        # A leading dot marks a name whose object is changed in place,
-        # which matters only for containers.
-        names=tuple(
-            sorted("." + name if "." + name in changed else name for name in used - changed)
-        ),
+        names=tuple(sorted(used)),
         attributes=tuple(sorted({node.attr for node in nodes if isinstance(node, ast.Attribute)})),
         imports=tuple(sorted(imports)),
         strings=tuple(
             str(node.value)
             for node in sorted(texts, key=lambda node: (node.lineno, node.col_offset))
         ),
+        used_whole=frozenset(filter(None, map(_name_of, whole))),
+        assigned=frozenset(assigned),
+        mutated=frozenset(node.id for node in changed_in_place if isinstance(node, ast.Name)),
+        changed_attributes=_changed_attributes(root, changed_in_place),
     )
+
+
+def _name_of(node: ast.AST) -> str | None:
+    """The last name in `a`, `a.b` or `a.b[c]`."""
+    if isinstance(node, ast.Subscript):
+        return _name_of(node.value)
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
+
+
+def _changed_attributes(root: ast.AST, changed_in_place: list[ast.expr]) -> frozenset[str]:
+    """Not those of a constructor, nor those that a setter copies from its argument."""
+    if getattr(root, "name", None) in ("__init__", "__post_init__"):
+        return frozenset()
+    nodes = list(ast.walk(root))
+    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    copies = (node for node in nodes if isinstance(node, ast.Assign))
+    settings = {node.targets[0] for node in copies if getattr(node.value, "id", "") in arguments}
+    stored = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if node not in settings
+    ]
+    inner = [node for node in changed_in_place if not isinstance(node, ast.Name)]
+    return frozenset(filter(None, map(_name_of, [*stored, *inner])))
 
 
 def _free_names(code: CodeType) -> set[str]:

@@ -21,6 +21,12 @@ def remember(flag: str, values: Iterable[str]) -> None:
         _load_flags.append(argument)
 
 
+def loaded(flag: str) -> list[str]:
+    """The values of one of those flags."""
+    start = f"--{flag}="
+    return [each.removeprefix(start) for each in _load_flags if each.startswith(start)]
+
+
 def forget(prefix: str = "") -> None:
     """Drops the flags whose names start with `prefix`."""
     _load_flags[:] = [flag for flag in _load_flags if not flag.startswith("--" + prefix)]
@@ -41,11 +47,13 @@ def cache_command(
         defined_in: a module that defines the tasks, for those that do not know their own.
     """
     words = ["python", "-m", "cache_tool", "--tasks=" + ",".join(task.name for task in tasks)]
-    loaded = [flag.partition("=")[2] for flag in _load_flags if flag.startswith("--module_import=")]
-    loaded += [os.path.basename(path).removesuffix(".py") for path in loaded]
-    likely = None if loaded else defined_in
+    imported = loaded("module_import")
+    imported += [os.path.basename(path).removesuffix(".py") for path in imported]
+    likely = None if imported else defined_in
     modules = dict.fromkeys(task.defined_in if task.knows_its_module else likely for task in tasks)
-    words += [f"--module_import={module}" for module in modules if module and module not in loaded]
+    words += [
+        f"--module_import={module}" for module in modules if module and module not in imported
+    ]
     words += _load_flags
     if cache_dir:
         words.append(f"--output_cache_dir={cache_dir}")

@@ -6,11 +6,10 @@ import pytest
 import tensorflow as tf
 
 import tasks
-from tasks.reading import windows
 from tests import helpers
-from tests.helpers import prose, snapshot, text_task, write
+from tests.helpers import edit, prose, snapshot, text_task, write
 
-SHARD = pathlib.Path("cache/a/train.tfrecord-00001-of-00002")
+SHARD = "taskcache-segments/*/00001.tfrecord"
 
 
 def flip(path):
@@ -19,52 +18,89 @@ def flip(path):
     path.write_bytes(data)
 
 
+def lengthen(path):
+    path.write_bytes(path.read_bytes() + b"x")
+
+
+def only(pattern):
+    (path,) = pathlib.Path("cache/a").glob(pattern)
+    return path
+
+
 @pytest.mark.parametrize(
-    ("harm", "path"),
+    ("harm", "pattern"),
     [
         (os.remove, SHARD),
         (lambda path: os.truncate(path, 100), SHARD),
-        (flip, SHARD),
-        (flip, SHARD.with_name("taskcache-index.train.npz")),
-        (flip, SHARD.with_name("info.train.json")),
-        (os.remove, SHARD.with_name("taskcache-manifest.json")),
+        (lengthen, SHARD),
+        (flip, "taskcache-segments/*/index.npz"),
+        (lambda path: edit(path, "int32", "int64"), "taskcache-builds/*/info.train.json"),
+        (lambda path: edit(path, "100", "101"), "taskcache-builds/*/stats.train.json"),
+        (lambda path: edit(path, '"seed": 0', '"seed": 1'), "taskcache-builds/*/*manifest.json"),
+        (os.remove, "taskcache-builds/*/*manifest.json"),
     ],
 )
-def test_damage_names_the_file(tool, harm, path):
+def test_damage_is_named_on_opening_and_mended_by_the_tool(tool, harm, pattern):
     task = text_task("a", prose(100))
     tool("--min_shards=2")
-    good = snapshot("cache")
+    good, path = snapshot("cache"), only(pattern)
     harm(path)
-    with pytest.raises((tasks.TaskcacheError, tf.errors.OpError), match=path.name):
-        list(task.get_dataset(None, use_cached=True))
+    with pytest.raises(tasks.TaskcacheError, match=path.name):
+        task.get_dataset(None, use_cached=True)
+        task.get_cached_stats()
+    tool("verify", fails=path.name)
+    tool("--min_shards=2")
+    assert snapshot("cache") == good
+
+
+@pytest.mark.parametrize("pattern", [SHARD, "*/*/00001.rows", "*/*/origins.json"])
+def test_a_flipped_bit_is_found_by_reading(tool, pattern):
+    task = text_task("a", prose(100))
+    tool("--min_shards=2")
+    good, path = snapshot("cache"), only(pattern)
+    flip(path)
+    if pattern == SHARD:
+        with pytest.raises(tf.errors.OpError, match=path.name):
+            list(task.get_dataset(None, use_cached=True))
     tool("verify", fails=path.name)
     tool("--overwrite", "--min_shards=2")
     assert snapshot("cache") == good
 
 
+@pytest.mark.parametrize("name", ["train.tfrecord-00001-of-00002", "info.train.json"])
+def test_a_damaged_view_harms_no_reader_and_is_mended(tool, name):
+    task = text_task("a", prose(100))
+    tool("--min_shards=2")
+    good = snapshot("cache")
+    os.remove(only(name))
+    assert len(helpers.cached_texts(task)) == 100
+    tool("verify", fails=name)
+    assert "up to date" in tool().out
+    assert snapshot("cache") == good
+
+
+def test_a_view_without_its_builds_does_not_pass_for_seqios_cache(tool):
+    task = text_task("a", ["x"])
+    tool()
+    os.rename("cache/a/taskcache-builds", "elsewhere")
+    with pytest.raises(tasks.TaskcacheError, match="taskcache-builds is missing"):
+        helpers.cached_texts(task)
+
+
 def test_verify_recounts_the_stats(tool):
     text_task("a", ["abc"])
     tool()
-    write("cache/a/stats.train.json", json.dumps({**helpers.stats("a"), "targets_tokens": 4}))
+    write(only("*/*/stats.train.json"), json.dumps({**helpers.stats("a"), "targets_tokens": 4}))
     tool("verify", fails="says that targets_tokens is 4, and the shards hold 3")
 
 
-def test_a_newer_format_is_refused_and_left_alone(tool):
+@pytest.mark.parametrize("pattern", ["*-builds/*/*manifest.json", "*-projects/*"])
+def test_a_newer_format_is_refused_and_left_alone(tool, pattern):
     task = text_task("a", ["x"])
     tool()
-    write("cache/a/taskcache-manifest.json", '{"format": 2}')
+    write(only(pattern), '{"format": 3}')
+    before = snapshot("cache")
     tool(fails="Upgrade taskcache")
-    with pytest.raises(tasks.TaskcacheError, match="format 2"):
+    with pytest.raises(tasks.TaskcacheError, match="format 3"):
         task.get_dataset(None, use_cached=True)
-
-
-def test_a_reader_during_a_rebuild_gets_an_error_and_no_mix(tool, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 1)
-    monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", 1024)
-    task = text_task("a", prose(3000) * 6, shuffle_buffer_size=1)
-    tool()
-    examples = iter(task.get_dataset(None, use_cached=True))
-    next(examples)
-    tool("--base_seed=1")
-    with pytest.raises(tf.errors.OpError, match="rebuilt while being read"):
-        list(examples)
+    assert snapshot("cache") == before

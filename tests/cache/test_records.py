@@ -107,9 +107,19 @@ def test_altered_bytes_are_refused_or_read_as_protobuf_reads_them(changes, missi
     ]
 
 
+def test_a_field_that_runs_into_the_next_record_is_refused():
+    whole = seqio.dict_to_tfexample({"a": [1, 2, 3]}).SerializeToString()
+    # Only the outermost length tells that the last byte is gone.
+    cut = bytes([whole[0], whole[1] - 1]) + whole[2:-1]
+    with pytest.raises(LookupError, match="a"):
+        parser(pa.schema({"a": pa.large_list(pa.int64())}))(decoding.Messages.of_list([cut, whole]))
+
+
 def test_records_that_do_not_match_the_info_file_are_refused():
+    # Two examples and two numbers, but not one each.
+    values = np.array([], np.int64), np.array([1, 2])
     messages = decoding.Messages.of_list(
-        [seqio.dict_to_tfexample({"a": v}).SerializeToString() for v in ([], [1, 2])]
+        [seqio.dict_to_tfexample({"a": v}).SerializeToString() for v in values]
     )
     for kind in (pa.int32(), pa.large_list(chunks.TEXT)):
         with pytest.raises(LookupError, match="a"):

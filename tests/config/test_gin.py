@@ -230,6 +230,15 @@ def test_mistakes_are_errors_and_change_nothing(statement, message):
     tasks.load(gin_bindings=WIKI)
 
 
+def test_a_load_that_fails_keeps_the_bindings_of_earlier_ones():
+    tasks.load(gin_bindings=WIKI)
+    with pytest.raises(tasks.TaskcacheError, match="has no effect"):
+        tasks.load(gin_bindings=["wiki/Text.files = 'b.txt'", "wikki/Text.files = 'b.txt'"])
+    assert gin.query_parameter("wiki/Text.files") == "a.txt"
+    tasks.load()
+    assert read("wiki") == ["aa"]
+
+
 def test_replacing_a_reference_leaves_its_bindings_in_peace():
     tasks.load("configs/demo.gin", ["demo/Mixture.default_rate = 1"])
     assert set(get("demo").shares().values()) == {0.25}

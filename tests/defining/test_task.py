@@ -145,6 +145,42 @@ def test_hosts_with_their_own_seeds_get_equal_disjoint_parts(tool, small_windows
     assert {len(part) for part in parts} == {42, 43}
 
 
+@pytest.mark.parametrize("hosts", [2, 7])
+@pytest.mark.parametrize("kind", [tasks.Task, seqio.Task])
+def test_hosts_get_disjoint_parts_of_enough_files_and_of_too_few(kind, hosts):
+    for part in range(4):
+        write(f"{part}.txt", LINES[part::4])
+    steps = [lambda dataset: dataset.take(1000), P.tokenize, CACHE]
+    task = kind("t", tasks.Text("*.txt"), {"targets": seqio.Feature(helpers.BYTES)}, steps)
+    parts = [
+        texts(task.get_dataset(None, seed=h, shard_info=seqio.ShardInfo(h, hosts)))
+        for h in range(hosts)
+    ]
+    assert sorted(line for part in parts for line in part) == sorted(LINES)
+
+
+@pytest.mark.parametrize("takes_seed", [False, True])
+def test_hosts_get_disjoint_parts_of_a_function_that_shuffles(takes_seed):
+    lines = tf.data.Dataset.from_tensor_slices(LINES)
+
+    def seeded(split, shuffle_files, seed=None):
+        return lines.shuffle(300, seed)
+
+    def unseeded(split, shuffle_files):
+        return lines.shuffle(300) if shuffle_files else lines
+
+    source = seqio.FunctionDataSource(seeded if takes_seed else unseeded, ["train"])
+    task = tasks.Task("t", source, vocabulary="bytes")
+    parts = [texts(task.get_dataset(seed=h, shard_info=seqio.ShardInfo(h, 2))) for h in range(2)]
+    assert sorted(parts[0] + parts[1]) == sorted(LINES)
+
+
+@pytest.mark.parametrize("index", [-1, 2])
+def test_a_host_that_would_repeat_anothers_part_is_refused(index):
+    with pytest.raises(tasks.TaskcacheError, match="0 <= index < num_shards"):
+        text_task("t", LINES).get_dataset(shard_info=seqio.ShardInfo(index, 2))
+
+
 def test_a_large_source_is_divided_by_pieces(monkeypatch):
     monkeypatch.setattr(windows, "_SHARED_READ_BYTES", 0)
     monkeypatch.setattr("tasks.reading.pipeline._PIECE_BYTES", 1000)

@@ -12,7 +12,7 @@ from seqio.utils import trim_and_pack_dataset
 import tasks
 from tasks import Loader
 from tasks.batching import groups
-from tasks.cache.folder import Cache
+from tasks.cache.build import Build
 from tasks.preprocessors import concatenate, span_corruption
 from tasks.reading import windows
 from tests import helpers
@@ -170,6 +170,29 @@ def test_a_restored_loader_gives_the_batches_of_an_unbroken_one(
         assert restored.get_state() == unbroken.get_state()
 
 
+def test_an_uncached_task_resumes_in_a_late_window(small_groups, monkeypatch):
+    monkeypatch.setattr("tasks.reading.pipeline._PIECE_BYTES", 1000)
+    text_task("t", prose(1500))
+    saving, restored = (Loader("t", {"targets": 128}, batch_size=100, **ONCE) for _ in range(2))
+    take(saving, 12)
+    restored.set_state(saving.get_state())
+    assert take(restored, 99) == take(saving, 99) != []
+
+
+def test_a_batch_that_is_interrupted_comes_again(small_groups, monkeypatch):
+    def interrupt(parts):
+        raise KeyboardInterrupt
+
+    text_task("t", prose(200))
+    unbroken, loader = (Loader("t", {"targets": 128}, LM(), batch_size=7, **ONCE) for _ in range(2))
+    first = take(loader, 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tasks.loading.loader.joined_rows", interrupt)
+        next(loader)
+    assert first + take(loader, 99) == take(unbroken, 99)
+    assert loader.counts() == unbroken.counts()
+
+
 def test_a_state_works_in_a_new_process(tool):
     helpers.write("a.txt", prose(300))
     helpers.write_code(
@@ -200,9 +223,9 @@ def test_resuming_late_reads_no_more_than_resuming_early(tool, small_groups, mon
     take(loader, 1500)
     state = loader.get_state()
     loader.close()
-    blocks, read = [], Cache.blocks
+    blocks, read = [], Build.blocks
     monkeypatch.setattr(
-        Cache, "blocks", lambda *arguments: blocks.extend(arguments[2]) or read(*arguments)
+        Build, "blocks", lambda *arguments: blocks.extend(arguments[2]) or read(*arguments)
     )
     loader.set_state(state)
     next(loader)
@@ -230,11 +253,39 @@ def test_a_state_from_something_else_is_refused(tool):
         with pytest.raises(tasks.TaskcacheError, match=reason):
             loader.set_state(state)
     with pytest.raises(tasks.TaskcacheError, match="Upgrade"):
-        make().set_state({**state, "version": 2})
+        make().set_state({**state, "version": 3})
     helpers.write("t.txt", ["x", "z"])
     tool()
+    tool("clean", "--delete")
     with pytest.raises(tasks.TaskcacheError, match="the data"):
         make().set_state(state)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"shard_info": seqio.ShardInfo(1, 2)}, "shard_index=0"),
+        ({"batch_size": 3}, "batch_size=2"),
+        ({"task_feature_lengths": {"targets": 9}}, "task_feature_lengths="),
+        ({"shuffle": False}, "shuffle=True"),
+        ({"rate": 2}, "the rates"),
+        ({"lines": ["x", "y", "z"]}, "the data"),
+    ],
+)
+def test_a_state_of_another_host_shape_rate_or_source_is_refused(changes, reason):
+    text_task("a", ["x"])
+    text_task("b", ["x"])
+
+    def make(rate=1, lines=("x", "y"), **changes):
+        helpers.write("a.txt", list(lines))
+        options = {"task_feature_lengths": {"targets": 8}, "batch_size": 2, **TRAIN}
+        options |= {"shard_info": seqio.ShardInfo(0, 2), **changes}
+        return Loader(tasks.Mixture("m", [("a", rate), ("b", 1)]), **options)
+
+    state = make().get_state()
+    make().set_state(state)
+    with pytest.raises(tasks.TaskcacheError, match=reason):
+        make(**changes).set_state(state)
 
 
 def test_the_order_is_the_same_in_every_release(tool):
@@ -279,6 +330,12 @@ def test_trimmed_tokens_are_counted():
     assert loader.counts() == {"t": {"examples": 2, "tokens": 7, "trimmed_tokens": 5}}
 
 
+def test_an_untrimmed_example_over_its_length_is_refused():
+    text_task("t", ["abcdefgh"], preprocessors=[P.tokenize])
+    with pytest.raises(tasks.TaskcacheError, match="has 8 tokens, over its length of 4"):
+        next(Loader("t", {"targets": 4}, LM(), trim_output_features=False, **ONCE))
+
+
 def test_an_error_never_passes_for_the_end_and_threads_stop():
     tasks.register(
         tasks.Task("bad", tasks.Text(helpers.write("bad.txt", b"ok\n\xff\n")), vocabulary="bytes")
@@ -300,7 +357,8 @@ def test_as_dataset_gives_the_same_batches():
     next(loader)
     dataset = loader.as_dataset()
     assert dataset.element_spec["decoder_positions"] == tf.TensorSpec([4, 128], tf.int32)
-    assert helpers.plain(dataset) == helpers.plain(dataset) == take(loader, 99)
+    # The second pass comes after the loader has moved on.
+    assert helpers.plain(dataset) == take(loader, 99) == helpers.plain(dataset)
 
 
 @pytest.mark.parametrize(
@@ -339,6 +397,7 @@ def test_tiny_epochs_keep_their_order_and_resume_anywhere(tool):
     assert all(
         sorted(texts[start : start + 13]) == sorted(prose(13)) for start in range(0, 130, 13)
     )
+    assert len({decode(row["targets"]) for host in range(4) for row in take(make(host), 3)}) == 12
     saving, restored = make(2), make(2)
     take(saving, 3001)
     restored.set_state(saving.get_state())

@@ -10,7 +10,7 @@ import seqio
 
 import tasks
 from tasks import input_types, preprocessors
-from tasks.staleness.digest import Digester
+from tasks.migrations.format_1_digest import Format1Digester
 from tests import helpers
 from tests.helpers import texts
 
@@ -73,4 +73,4 @@ def test_our_own_code_keeps_its_hashes_wherever_it_moves(request, renamed):
             for name, value in {"__name__": "other", "__module__": "tasks.elsewhere"}.items():
                 request.addfinalizer(functools.partial(setattr, moved, name, getattr(moved, name)))
                 setattr(moved, name, value)
-    assert {name: Digester().digest(value) for name, value in made.items()} == RELEASED_HASHES
+    assert {name: Format1Digester().digest(each) for name, each in made.items()} == RELEASED_HASHES

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pathlib
 
@@ -7,7 +8,7 @@ import seqio
 
 import tasks
 from tasks import Mixture
-from tests.helpers import text_task
+from tests.helpers import text_task, write
 from tests.mixing.test_mixture import LETTERS, three_languages
 
 P, CACHE = seqio.preprocessors, seqio.CacheDatasetPlaceholder()
@@ -16,7 +17,7 @@ P, CACHE = seqio.preprocessors, seqio.CacheDatasetPlaceholder()
 def test_the_report(tool, monkeypatch):
     three_languages(tool, preprocessors=[P.tokenize, CACHE])
     tasks.register(Mixture("<b>$x$", list(LETTERS), 1, unit="tokens"))
-    monkeypatch.setattr("tasks.cache.folder.Cache.blocks", None)
+    monkeypatch.setattr("tasks.cache.build.Build.blocks", None)
     flags = ["report", "--tasks=<b>$x$", "--sequence_length=30", "--budget=60000"]
     figures = json.loads(tool(*flags, "--json", "--html=page.html").out)["tasks"][2]
     lengths = np.array([len(line) for line in pathlib.Path("c.txt").read_bytes().split()])
@@ -33,6 +34,15 @@ def test_the_report(tool, monkeypatch):
         == tasks.report("<b>$x$", {"targets": 30}, 1e5)._repr_html_().count("<img")
         == 3
     )
+
+
+def test_the_page_escapes_every_name():
+    name = '"><script>'
+    source = tasks.Text({name: write("a.txt", ["x"])}, feature=name)
+    report = tasks.report(tasks.Task("t", source, vocabulary="bytes"), {name: 8}, split=name)
+    # seqio allows no such name for a task, but the page does not count on that.
+    report.tasks[0] = dataclasses.replace(report.tasks[0], name=name)
+    assert "<script>" not in report.to_html()
 
 
 def test_joined_documents_count_as_full_windows(tool):

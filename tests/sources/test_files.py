@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import tasks
 from tasks.bridge.descriptions import describe
 from tasks.sources import lines
-from tests import helpers
+from tests import helpers, servers
 from tests.helpers import prose, rows, write
 
 QA = {"inputs": "question", "targets": "short answer"}
@@ -55,6 +55,15 @@ def test_a_bad_line_is_numbered_wherever_the_file_is_cut(before, end, size):
             list(source.read("train", piece))
             for piece in source.pieces(source.find_files("train"), size)
         ]
+
+
+def test_a_crlf_that_two_reads_share_counts_as_one_line_end(monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 4)
+    monkeypatch.setattr(lines, "MAX_EXAMPLE_BYTES", 8)  # The kind of line end is told by then.
+    source = tasks.Text(write("a.txt", b"a\rb\rc\rd\re\rf\r\ng\rh\rx\xff\r"))
+    with pytest.raises(tasks.TaskcacheError, match="line 9"):
+        for piece in source.pieces(source.find_files("train"), 4):
+            list(source.read("train", piece))
 
 
 def test_compression_encodings_and_whole_files():
@@ -102,6 +111,13 @@ def test_an_example_over_the_limit_is_refused(source, monkeypatch):
     monkeypatch.setattr(lines, "MAX_EXAMPLE_BYTES", 2 << 20)
     with pytest.raises(tasks.TaskcacheError, match="limit of 2 MiB"):
         rows(source(b"x" * (5 << 20)))
+
+
+def test_a_parquet_cell_over_the_limit_is_refused_among_small_ones(monkeypatch):
+    monkeypatch.setattr(lines, "MAX_EXAMPLE_BYTES", 2 << 20)
+    pq.write_table(pa.table({"text": ["a", "b", "x" * (3 << 20)]}), "a.parquet")
+    with pytest.raises(tasks.TaskcacheError, match="limit of 2 MiB"):
+        rows(tasks.Parquet("a.parquet"))
 
 
 def test_a_line_of_16_gigabytes_is_refused_under_a_memory_cap():
@@ -181,6 +197,12 @@ def test_a_stray_quote_in_a_tsv_is_text(cells):
         ] == cells
     else:
         assert [cell for row in rows(tasks.Table(path, QA)) for cell in row.values()] == cells
+
+
+def test_stray_quotes_in_a_quoted_tsv_swallow_no_row():
+    path = write("a.tsv", ['"question"\t"short answer"', 'a\t"open', 'b\tshut"'])
+    with pytest.raises(tasks.TaskcacheError, match="line 2: a quote opens a cell"):
+        rows(tasks.Table(path, QA))
 
 
 def test_format_strings_and_tables_without_a_header():
@@ -364,21 +386,9 @@ def test_a_holdout_by_what_may_be_a_label_needs_a_key(tool):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    import fsspec
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {
-        "key": "test",
-        "secret": "test",
-        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-    }
-    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-    filesystem = fsspec.filesystem("s3")
-    filesystem.mkdir("corpus")
-    yield filesystem
-    server.stop()
+    with servers.bucket("s3", monkeypatch) as made:
+        made.filesystem.mkdir("corpus")
+        yield made.filesystem
 
 
 def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):

@@ -95,6 +95,22 @@ def test_values_are_checked(kind, good, bad, cause):
     assert len(rows(source_of({"x": kind}, samples, on_bad_row="skip"))) == 1
 
 
+def test_a_holdout_does_not_go_by_a_label_in_targets():
+    fields = {"text": types.text(), "targets": types.integer_value(3)}
+    source = source_of(fields, [(f"text {n}", n % 3) for n in range(90)], holdout={"test": 0.3})
+    for split in ("train", "test"):
+        assert {row["targets"] for row in rows(source, split)} == {0, 1, 2}
+
+
+def test_a_pool_that_spans_several_files_loses_nothing():
+    @tasks.provider({"n": types.integer_value(99)}, pool_size=7)
+    def numbers(settings, file_name):
+        yield from range(int(file_name), int(file_name) + 3)
+
+    source = tasks.Provider(numbers, [write(str(start), "x") for start in range(0, 18, 3)])
+    assert sorted(x["n"] for x in plain(tasks.Task("t", source).get_dataset())) == list(range(18))
+
+
 def test_one_flat_call_defines_the_splits():
     helpers.write_code(
         "mine.py",

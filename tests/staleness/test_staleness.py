@@ -1,5 +1,4 @@
 import os
-import pathlib
 import runpy
 import shutil
 
@@ -10,7 +9,7 @@ import tasks
 from tasks.staleness import file_hashes
 from tasks.staleness.digest import Digester
 from tests import helpers
-from tests.helpers import prose, write, write_code
+from tests.helpers import edit, prose, write, write_code
 
 MODULE = '''
 import functools, pathlib, re
@@ -59,12 +58,6 @@ def built(tool, sentence_model):
     write("stop.txt", "x")
     shutil.copy(sentence_model, "words.model")
     tool(FLAG)
-
-
-def edit(path, old, new):
-    text = pathlib.Path(path).read_text()
-    assert old in text
-    write(path, text.replace(old, new))
 
 
 def restart():
@@ -143,7 +136,11 @@ def test_what_does_not_change_the_examples_does_not_rebuild(built, tool, monkeyp
 
 
 def test_a_new_seed_rebuilds(built, tool):
+    write("b.txt", prose(50))
+    tool(FLAG)
+    before = helpers.stock_texts("b")
     assert "the seed was 0, and is now 4" in tool(FLAG, "--base_seed=4").err
+    assert helpers.stock_texts("b") != before
     assert "built" not in tool(FLAG).out
 
 
@@ -221,3 +218,27 @@ def test_a_file_that_a_step_finds_beside_its_module_counts(tool):
     tool("--module_import=project/joining.py")
     write("project/lists/stop.txt", "ab")
     assert "stop.txt has changed" in tool("--module_import=project/joining.py").err
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_counts(tool):
+    task = helpers.text_task("t", ["old"])
+    tool()
+    times = os.stat("t.txt")
+    write("t.txt", ["new"])
+    os.utime("t.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(tasks.TaskcacheError, match="t.txt has changed"):
+        task.assert_cached()
+
+
+def test_add_eos_and_the_splits_count(tool):
+    def make(add_eos=True, splits=("train",)):
+        features = {"targets": seqio.Feature(helpers.BYTES, add_eos)}
+        steps = [seqio.preprocessors.tokenize_and_append_eos, seqio.CacheDatasetPlaceholder()]
+        return tasks.Task("t", tasks.Text(dict.fromkeys(splits, "t.txt")), features, steps)
+
+    write("t.txt", ["x"])
+    tasks.register(make())
+    tool()
+    for task, reason in ((make(False), "add_eos"), (make(splits=("train", "test")), "the splits")):
+        with pytest.raises(tasks.TaskcacheError, match=reason):
+            task.assert_cached()

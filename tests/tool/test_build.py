@@ -201,7 +201,7 @@ def test_bad_input(tool):
     tool("--tasks=good,live", fails="Task 'live': It cannot be cached")
     tool("--tasks=no_words", fails="Cannot read the vocabulary 'none.model'")
     tool("--tasks=*", fails="not a regex")
-    tool("--tasks=good", "--output_cache_dir=s3://bucket", fails="Mount the bucket")
+    tool("--tasks=good", "--output_cache_dir=nowhere://bucket", fails="Cannot reach nowhere://")
     tool("--overwrit", fails="Did you mean '--overwrite'?")
     tool("lst", fails="Did you mean 'list'?")
     tool("--module_import=absent", fails="no module 'absent'")

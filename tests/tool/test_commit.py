@@ -9,12 +9,14 @@ import time
 
 import pytest
 import seqio
-import tensorflow as tf
+from fsspec.implementations.local import LocalFileSystem
 
 import cache_tool
 import tasks
 from cache_tool.building import lock, runs, workspace
+from cache_tool.building.task import TaskBuild
 from tasks.cache import storage
+from tasks.reading import finding
 from tests import helpers
 from tests.helpers import prose, snapshot, text_task, texts, write
 
@@ -28,9 +30,9 @@ FORKER = """
 import os, sys, time
 from cache_tool import main, startup
 startup.take_over_process()
-import tensorflow as tf
-rename = tf.io.gfile.rename
-tf.io.gfile.rename = lambda *a, **k: (time.sleep(0.01), rename(*a, **k))
+import tasks
+rename = os.replace
+os.replace = lambda *a, **k: (time.sleep(0.005), rename(*a, **k))
 for line in sys.stdin:
     if not (child := os.fork()):
         print(os.getpid(), flush=True)
@@ -44,17 +46,20 @@ def test_builders_that_are_killed_at_any_moment(tool):
     write("a.gin", GIN)
     write("a.txt", prose(3000) * 6)
     flags = ["--gin_file=a.gin", "--min_shards=3"]
-    versions = []
-    for seed in (0, 1):
-        tool(*flags, f"--base_seed={seed}", f"--output_cache_dir=whole{seed}")
-        versions.append(snapshot(f"whole{seed}"))
+    task = lambda: seqio.TaskRegistry.get("a")  # noqa: E731
     tool(*flags)
+    shutil.copytree("cache", "before")
+    old = helpers.cached_texts(task())
+    tool(*flags, "--base_seed=1")
+    after, new = snapshot("cache"), helpers.cached_texts(task())
     moments = random.Random(0)
     kept_work = False
     with helpers.start("-c", FORKER, stdin=-1, stderr=None) as forker:
 
-        def build(seed, delay=None, how=signal.SIGKILL):
-            print(*flags, f"--base_seed={seed}", file=forker.stdin, flush=True)
+        def build(delay=None, how=signal.SIGKILL):
+            shutil.rmtree("cache")
+            shutil.copytree("before", "cache")
+            print(*flags, "--base_seed=1", file=forker.stdin, flush=True)
             child, started = int(forker.stdout.readline()), time.monotonic()
             if delay is not None:
                 time.sleep(delay)
@@ -62,55 +67,112 @@ def test_builders_that_are_killed_at_any_moment(tool):
                     os.kill(child, how)
             return int(forker.stdout.readline()), time.monotonic() - started
 
-        status, duration = build(1)
+        status, duration = build()
         assert status == 0
-        for attempt in range(16):
-            seed = attempt % 2
-            build(
-                seed,
-                duration * (attempt + moments.random()) / 16,
-                signal.SIGINT if attempt % 4 == 1 else signal.SIGKILL,
-            )
-            now = {name: data for name, data in snapshot("cache").items() if name.startswith("a/")}
-            is_swapping = bool(list(pathlib.Path("cache").glob("*/commit.json")))
-            assert now in versions or (is_swapping and "a/COMPLETED" not in now)
-            kept_work |= "keeping" in tool(*flags, f"--base_seed={seed}").err
-            assert snapshot("cache") == versions[seed]
+        for attempt in range(12):
+            delay = duration * (attempt + moments.random()) / 12
+            build(delay, signal.SIGINT if attempt % 4 == 1 else signal.SIGKILL)
+            assert helpers.cached_texts(task()) in (old, new)
+            if os.path.exists("cache/a/COMPLETED"):
+                assert sorted(helpers.stock_texts("a")) == sorted(old)
+            kept_work |= "keeping" in tool(*flags, "--base_seed=1").err
+            assert snapshot("cache") == after
             assert os.listdir("cache") == ["a"]
         forker.stdin.close()
     assert kept_work
 
 
-@pytest.mark.parametrize("moves", range(7))
-def test_a_commit_that_stops_after_any_move_is_finished_by_the_next_run(tool, monkeypatch, moves):
-    task = text_task("a", prose(50))
-    tool("--min_shards=4")
-    tool("--base_seed=1", "--output_cache_dir=whole")
-    move, left = workspace.Workspace._move, iter(range(moves))
+def test_a_commit_that_stops_at_any_write_is_finished_by_the_next_run(tool, monkeypatch):
+    task = text_task("a", ["old"] * 9)
+    tool("--min_shards=2")
+    shutil.copytree("cache", "before")
+    write("a.txt", ["new"] * 9)
+    tool("--min_shards=2")
+    after, request = snapshot("cache"), storage._explained
+    for stop in itertools.count():
+        shutil.rmtree("cache")
+        shutil.copytree("before", "cache")
+        writes = itertools.count()
 
-    def failing(*arguments):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        move(*arguments)
+        def failing(verb, path, *more, writes=writes, stop=stop):
+            if verb in ("write", "remove") and "/cache/a/" in path and next(writes) == stop:
+                raise KeyboardInterrupt
+            return request(verb, path, *more)
 
+        with monkeypatch.context() as patch:
+            patch.setattr(storage, "_explained", failing)
+            if cache_tool.main(["--module_import=tasks", "--min_shards=2"]) == 0:
+                break
+        with contextlib.suppress(finding.StaleError):
+            assert helpers.cached_texts(task) == ["new"] * 9
+        if os.path.exists("cache/a/COMPLETED") and os.path.exists("cache/a/info.train.json"):
+            assert helpers.stock_texts("a") in (["old"] * 9, ["new"] * 9)
+        tool("--min_shards=2")
+        assert snapshot("cache") == after
+    assert stop > 15
+
+
+def test_what_an_abandoned_build_wrote_is_deleted(tool, monkeypatch):
+    text_task("a", prose(50))
+    tool()
+    before = snapshot("cache")
     with monkeypatch.context() as patch:
-        patch.setattr(workspace.Workspace, "_move", failing)
+        patch.setattr(workspace.Workspace, "put_last_in_history", interrupt)
         tool("--base_seed=1", fails="Interrupted")
-    with pytest.raises(tasks.TaskcacheError, match="not cached"):
-        task.get_dataset(None, use_cached=True)
-    assert "finished an interrupted commit" in tool("--base_seed=1").err
+    assert len(os.listdir("cache/a/taskcache-segments")) == 2
+    tool()
+    assert snapshot("cache") == before
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("change", ["source", "seed"])
+def test_interrupted_work_of_another_recipe_is_not_resumed(tool, monkeypatch, change):
+    text_task("a", prose(50))
+    with monkeypatch.context() as patch:
+        patch.setattr(workspace.Workspace, "put_last_in_history", interrupt)
+        tool(fails="Interrupted")
+    write("a.txt", prose(50)[:: -1 if change == "source" else 1])
+    flag = f"--base_seed={int(change == 'seed')}"
+    tool(flag)
+    tool(flag, "--output_cache_dir=whole", "--ignore_other_caches")
     assert snapshot("cache") == snapshot("whole")
+
+
+def test_a_builder_that_lost_its_claim_commits_nothing(tool, monkeypatch):
+    task = text_task("a", prose(50))
+    tool()
+    before, commit = helpers.cached_texts(task), TaskBuild.commit
+
+    def stalled(*arguments):
+        os.remove(*pathlib.Path("cache").glob("*-lock-*"))
+        return commit(*arguments)
+
+    monkeypatch.setattr(TaskBuild, "commit", stalled)
+    tool("--base_seed=1", fails="taken over")
+    assert helpers.cached_texts(task) == helpers.stock_texts("a") == before
+
+
+def test_a_write_that_fails_leaves_the_old_file():
+    storage.write("folder/file", b"old")
+    with pytest.raises(KeyError), storage.writing("folder/file") as append:
+        append(b"new")
+        raise KeyError
+    assert storage.read("folder/file") == b"old"
 
 
 def test_a_full_disk_keeps_the_old_cache_and_the_finished_units(tool, monkeypatch):
     text_task("a", prose(3000) * 8)
     tool()
+    shutil.copytree("cache", "whole")
     tool("--base_seed=1", "--output_cache_dir=whole")
     before, write_run = snapshot("cache/a"), runs.write
 
     def filling(path, *arguments):
         if path.endswith("/2.0.run"):
-            with tf.io.gfile.GFile("/dev/full", "wb") as file:
+            with storage._explained("write", path), open("/dev/full", "wb") as file:
                 file.write(bytes(1 << 20))
         return write_run(path, *arguments)
 
@@ -139,20 +201,24 @@ def test_two_builders_take_turns(tool):
 
 def test_a_claim_from_another_machine_blocks_until_its_lease_ends(monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
-    written = round(time.time())  # gfile tells times to the second.
+    written = round(time.time())
     os.utime(write("locks/x-elsewhere-1-1-abc", ""), (written, written))
     mine = lock.Lock("locks/x-", "a")
     with mine.held():
         assert time.time() - written >= 1.5
         (claim,) = os.listdir("locks")
         assert "elsewhere" not in claim
+        os.utime(f"locks/{claim}", (0, 0))
+        while not os.path.getmtime(f"locks/{claim}"):  # The lease is renewed.
+            assert time.time() - written < 60
+            time.sleep(0.01)
         os.remove(f"locks/{claim}")
         with pytest.raises(tasks.TaskcacheError, match="taken over"):
             mine.check()
 
 
 def test_a_rebuild_leaves_nested_tasks_and_the_users_files_alone(tool):
-    text_task("a", ["x"])
+    task = text_task("a", ["x"])
     text_task("a:b", ["y"])
     tool("--min_shards=3")
     write("cache/a/stats.notes.json", "mine")
@@ -163,7 +229,7 @@ def test_a_rebuild_leaves_nested_tasks_and_the_users_files_alone(tool):
         name for name in sorted(os.listdir("cache/a")) if "tfrecord" in name or "notes" in name
     ] == [
         "stats.notes.json",
-        "train.tfrecord-00000-of-00001",
+        f"train.tfrecord-{helpers.build_of(task).id}-00000-of-00001",
     ]
     write("cache/a/train.tfrecord-00000-of-00001.copy1", "mine")
     tool("--tasks=a", "--overwrite", fails="seqio would read it as a shard")
@@ -184,22 +250,6 @@ def test_names_that_would_escape_or_collide_are_refused(tool, name, split):
     tasks.register(tasks.Task(name, tasks.Text({split: write("a.txt", ["x"])}), vocabulary="bytes"))
     tool(fails="cannot be cached")
     assert os.listdir(".") == ["a.txt"]
-
-
-def test_a_cache_on_a_filesystem_that_only_gfile_knows(tool):
-    task = text_task("a", prose(300))
-    tool("--output_cache_dir=ram://bucket/cache", "--min_shards=2")
-    tool("--output_cache_dir=ram://bucket/cache", "--overwrite")
-    tool("--output_cache_dir=ram://bucket/cache", "--enable_char_counts")
-    tool("verify", "--output_cache_dir=ram://bucket/cache")
-    tool("--enable_char_counts")
-    local = snapshot("cache/a")
-    assert {name: storage.read(f"ram://bucket/cache/a/{name}") for name in local} == local
-    assert storage.names_in("ram://bucket/cache") == ["a"]
-    assert len(storage.names_in("ram://bucket/cache/a")) == len(os.listdir("cache/a"))
-    seqio.set_global_cache_dirs(["ram://bucket/cache"])
-    assert task.cache_dir.startswith("ram://")
-    assert sorted(texts(task.get_dataset(None, use_cached=True))) == sorted(prose(300))
 
 
 @pytest.mark.parametrize(
@@ -225,46 +275,48 @@ def test_units_of_a_failed_build_are_not_mixed_with_new_ones(tool, monkeypatch, 
 
 def test_a_listing_that_fails_once_loses_no_cache(tool, monkeypatch):
     text_task("a", prose(50))
-    tool("--base_seed=1", "--output_cache_dir=whole")
-    tool("--min_shards=2", "--output_cache_dir=old")
-    listdir = tf.io.gfile.listdir
+    tool("--min_shards=2")
+    shutil.copytree("cache", "old")
+    tool("--base_seed=1")
+    after, listed = snapshot("cache"), LocalFileSystem.ls
     for failing_call in itertools.count():
-        shutil.rmtree("cache", ignore_errors=True)
+        shutil.rmtree("cache")
         shutil.copytree("old", "cache")
         calls = itertools.count()
 
-        def flaky(path, calls=calls, failing_call=failing_call):
+        def flaky(*arguments, calls=calls, failing_call=failing_call, **options):
             if next(calls) == failing_call:
-                raise tf.errors.NotFoundError(None, None, "The server is busy.")
-            return listdir(path)
+                raise OSError("The server is busy.")
+            return listed(*arguments, **options)
 
         with monkeypatch.context() as patch:
-            patch.setattr(tf.io.gfile, "listdir", flaky)
+            patch.setattr(LocalFileSystem, "ls", flaky)
             status = cache_tool.main(["--module_import=tasks", "--base_seed=1"])
         if next(calls) <= failing_call:
             break
         assert status != 0
-        assert snapshot("cache/a") == snapshot("old/a")
+        assert helpers.builds("old").items() <= helpers.builds("cache").items()
     assert failing_call >= 3
-    assert snapshot("cache") == snapshot("whole")
+    assert snapshot("cache") == after
 
 
-def test_new_files_are_checked_before_the_old_ones_go(tool, monkeypatch):
+def test_new_files_are_checked_before_the_build_counts(tool, monkeypatch):
     text_task("a", prose(50))
     tool()
-    before, commit = snapshot("cache"), workspace.Workspace.commit
+    before, commit = snapshot("cache"), TaskBuild.commit
+    old = set(pathlib.Path("cache").glob("a/*/*/*.tfrecord"))
 
-    def losing(self, manifest):
-        os.truncate(f"{self.output}/train.tfrecord-00000-of-00001", 9)
-        commit(self, manifest)
+    def losing(*arguments):
+        os.truncate(*set(pathlib.Path("cache").glob("a/*/*/*.tfrecord")) - old, 9)
+        commit(*arguments)
 
-    monkeypatch.setattr(workspace.Workspace, "commit", losing)
+    monkeypatch.setattr(TaskBuild, "commit", losing)
     tool("--base_seed=1", fails="has 9 bytes")
     assert snapshot("cache") == before
 
 
 def test_a_listing_without_the_builders_own_claim_gives_no_lock(monkeypatch):
-    monkeypatch.setattr(tf.io.gfile, "listdir", lambda path: [])
+    monkeypatch.setattr(storage, "sizes_in", lambda path: {})
     with (
         pytest.raises(tasks.TaskcacheError, match="Cannot list"),
         lock.Lock("locks/x-", "a").held(),

@@ -117,7 +117,8 @@ def test_each_reads_what_the_other_writes(tool, sentence_model):
     with pytest.raises(tf.errors.OpError, match="its stats say 300"):
         list(seqio.TaskRegistry.get("ours").get_dataset(None, use_cached=True))
     tool(*flags, "--output_cache_dir=theirs", "--overwrite", "--enable_char_counts")
-    assert helpers.snapshot("theirs") == helpers.snapshot("ours")
+    assert helpers.builds("theirs") == helpers.builds("ours")
+    assert read_with_seqio("theirs", "ours", "train") == read_with_seqio("ours", "ours", "train")
 
 
 def test_character_counts_are_those_of_seqios_counter(tool, sentence_model):

@@ -223,6 +223,14 @@ def test_a_piece_or_window_keeps_a_first_token_that_equals_the_bos(bos, last_ste
     )
 
 
+def test_joined_documents_keep_the_bos_that_they_spell():
+    words = vocabulary(SMOL, special_tokens="match")
+    steps = [P.tokenize, P.append_eos, tasks.preprocessors.concatenate]
+    task = text_task("t", ["<|im_start|>a"] * 2, vocabulary=words, preprocessors=steps)
+    (row,) = tasks.Loader(task, {"targets": 6}, seqio.LMFeatureConverter(), **ONCE)
+    assert row["decoder_target_tokens"].tolist() == [1, *words.encode("a"), 2] * 2
+
+
 def test_seqios_own_masks_are_refused_a_token_of_id_0():
     task = text_task("t", ["Hi!"], vocabulary=vocabulary(GPT_2))
     with pytest.raises(tasks.TaskcacheError, match="'targets' holds a real 0"):

@@ -63,6 +63,11 @@ def test_equality_follows_content(sentence_model, fallback_model):
         == pickle.loads(pickle.dumps(tasks.vocabulary("copy")))
     )
     assert tasks.vocabulary(name) != tasks.vocabulary(name, extra_ids=5)
+    swapped = json.loads(pathlib.Path(resaved).read_text())
+    ids = swapped["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    other = helpers.write("other.json", json.dumps(swapped))
+    assert tasks.vocabulary(name) != tasks.vocabulary(other)
     copy = helpers.write("copy.model", pathlib.Path(sentence_model).read_bytes())
     assert (
         tasks.vocabulary(copy)

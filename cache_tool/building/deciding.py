@@ -1,0 +1,96 @@
+"""Decides what the tool does about one task: nothing, an append, or a build."""
+
+import dataclasses
+from typing import Any
+
+from absl import flags
+
+from cache_tool import progress
+from cache_tool.building import appending, view
+from cache_tool.building.inspection import Inspection
+from cache_tool.building.split import Options
+from cache_tool.building.task import TaskBuild
+from tasks.bridge.descriptions import TaskDescription
+from tasks.cache import lookup
+from tasks.cache.folder import Cache
+from tasks.cache.manifest import NewerFormatError
+from tasks.errors import TaskcacheError, TransientError
+from tasks.reading.shelf import Match, Shelf
+from tasks.staleness.file_hashes import FileHashes
+
+
+@dataclasses.dataclass
+class Decision:
+    """It has either a `cache` to keep or a `build` to make."""
+
+    inspection: Inspection
+    status: str  # For a build, why the earlier one will not do.
+    cache: Cache | None = None
+    match: Match | None = None  # How `cache` was found, unless seqio wrote it.
+    build: TaskBuild | None = None
+    histories: Any = None  # As they were when the build was decided on.
+
+    @property
+    def task(self) -> TaskDescription:
+        """The task that it is about."""
+        return self.inspection.task
+
+
+def inspect(task: TaskDescription, root: str, values: flags.FlagValues) -> Inspection:
+    """Takes the task's definition, before any step has run."""
+    hashes = FileHashes({})
+    if not values.overwrite:
+        folders = [root] if values.ignore_other_caches else lookup.folders()
+        hashes = FileHashes.remembered_in([Shelf(each, task.name).folder for each in folders])
+    seed = 0 if values.base_seed == -1 else values.base_seed  # seqio's tool takes -1 for no seed.
+    return Inspection(task, hashes, seed, values.allow_missing_files)
+
+
+def decide(inspection: Inspection, root: str, values: flags.FlagValues) -> Decision:
+    """Raises for whatever can be known to stop a build."""
+    name = inspection.task.name
+    own = Shelf(root, name)
+    reason = "--overwrite" if values.overwrite and (own.histories or view.exists(own)) else ""
+    kept, reason = (None, reason) if reason else _kept_in(own, inspection)
+    others = [] if values.ignore_other_caches else [f for f in lookup.folders() if f != root]
+    for folder in others:
+        if not (kept or reason) and (kept := _kept_in(Shelf(folder, name), inspection)[0]):
+            kept.status = f"in {folder}"
+            if values.overwrite:
+                advice = f"--ignore_other_caches writes it to {root}"
+                progress.say(f"{name}: not overwritten in {folder}; {advice}")
+    if kept and not (kept.match and kept.match.verdict.lacking):
+        return kept
+    try:
+        if not values.allow_missing_files:
+            appending.check_none_missing(inspection, own)
+        if kept:
+            return kept
+        if values.seqio_view:
+            view.check_replaceable(own, list(map(str, inspection.task.splits)))
+        append = None if values.overwrite else appending.plan(inspection, own, values.max_shards)
+        seed = append.base.manifest.seed if append else inspection.seed or 0
+        options = Options(seed, values.enable_char_counts, values.min_shards, values.max_shards)
+        build = TaskBuild(inspection, options, append)
+        return Decision(inspection, reason, build=build, histories=own.histories)
+    except TaskcacheError:
+        if reason:
+            progress.say(f"{name}: must be rebuilt: {reason}")
+        raise
+
+
+def _kept_in(shelf: Shelf, inspection: Inspection) -> tuple[Decision | None, str]:
+    """The decision to keep one of the shelf's caches, or why none will do."""
+    try:
+        if cache := shelf.written_by_seqio():
+            return Decision(inspection, "unchecked", cache), ""
+    except (NewerFormatError, TransientError):
+        raise
+    except TaskcacheError as error:
+        return None, error.cause.removesuffix(".")
+    if match := inspection.match(shelf):
+        status = "up to date" if match.verdict.saw_all_files else "up to date, by its definition"
+        return Decision(inspection, status, match.build, match), ""
+    nearest = shelf.nearest(inspection.here.project)
+    change = inspection.judge(nearest).change if nearest else None
+    return None, change or ""

@@ -1,0 +1,208 @@
+"""The part of a fingerprint that reads no data: the source's settings, steps and features."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import seqio
+
+from tasks.bridge import gin_private
+from tasks.bridge.descriptions import TaskDescription
+from tasks.preprocessors import steps
+from tasks.sources.base import FileSource
+from tasks.sources.provider import Provider
+from tasks.staleness import places, step_state
+from tasks.staleness.digest import CODE, Digester
+
+Record = dict[str, Any]
+
+_MOST_PARTS = 256
+# By id, each step or source that has been about to run, and what it can change.
+_reaches: dict[int, tuple[Any, step_state.Reach]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """A task as it is defined now."""
+
+    record: Record  # What a manifest holds of it.
+    paths: set[str]  # The strings in it that may name files.
+    attributes: set[str]  # The names of those that its code reads of any object.
+    packages: set[str]  # Those of the user's code, installed or not.
+    folder: str | None  # The project's: paths within it are recorded without it.
+
+
+def take(task: TaskDescription) -> Definition:
+    """Hashes the task, as it was before any of its steps ran."""
+    digesters: list[Digester] = []
+
+    def part(value: Any, version: str | None = task.version) -> Record:
+        digester = Digester()
+        digest = digester.digest(value)
+        digesters.append(digester)
+        if version is not None:
+            digester = digester_for(version)
+            digest = digester.digest(value)
+        parts = list(itertools.islice(digester.parts.items(), _MOST_PARTS))
+        return {"hash": digest, "parts": list(map(list, parts))}
+
+    before = steps_of(task)
+    uses_eos = any(map(may_append_eos, before))
+    record = {
+        "version": task.version,
+        "source": part(task.source),
+        "holdout_key": holdout_key(task),
+        "steps": [{"name": name_of(step), **part(step)} for step in before],
+        "features": {
+            name: {**part(feature.vocabulary, None), "add_eos": uses_eos and feature.add_eos}
+            for name, feature in task.output_features.items()
+        },
+    }
+    folders = [places.folder_of(task.defined_in), *(each.own.folder for each in digesters)]
+    return Definition(
+        record,
+        paths={path for digester in digesters for path in digester.paths},
+        attributes={name for digester in digesters for name in digester.attributes},
+        packages={digester.own.package for digester in digesters if digester.own.package},
+        folder=next(filter(None, folders), None),
+    )
+
+
+def digester_for(version: str | None) -> Digester:
+    """What hashes a source or step of a task with this `version=`."""
+    return Digester() if version is None else _SettingsDigester()
+
+
+def changes(old: Record, new: Record, features: Collection[str]) -> Iterator[str]:
+    """Each way in which two records differ. Only the named features count."""
+    if old["version"] != new["version"]:
+        yield f"version= was {old['version']!r}, and is now {new['version']!r}"
+    if old["source"]["hash"] != new["source"]["hash"]:
+        yield "the source's settings or code have changed" + _which(old["source"], new["source"])
+    if old["holdout_key"] != new["holdout_key"]:
+        yield "the source's holdout_key has changed"
+    old_names, new_names = ([step["name"] for step in side["steps"]] for side in (old, new))
+    if len(old_names) != len(new_names):
+        yield f"the steps before the cache were {old_names}, and are now {new_names}"
+    for was, step in zip(old["steps"], new["steps"], strict=False):
+        if was["hash"] != step["hash"] and was["name"] != step["name"]:
+            yield f"the step '{was['name']}' is now '{step['name']}'"
+        elif was["hash"] != step["hash"]:
+            yield f"the step '{was['name']}' has changed" + _which(was, step)
+    for name in features:
+        was, feature = old["features"].get(name), new["features"].get(name)
+        if (was is None) != (feature is None):
+            yield f"'{name}' is {'now' if feature else 'no longer'} an output feature"
+        elif was and was["hash"] != feature["hash"]:
+            yield f"the vocabulary of '{name}' has changed"
+        elif was and was["add_eos"] != feature["add_eos"]:
+            yield f"add_eos of '{name}' has changed"
+
+
+def _which(old: Record, new: Record) -> str:
+    before = dict(old["parts"])
+    changed = [label for label, digest in new["parts"] if before.get(label, digest) != digest]
+    if not changed:
+        return ""
+    if code := [label for label in changed if label.startswith(CODE)]:
+        return f", in {code[0]}"
+    return (
+        f", in the value of '{changed[0]}' (if that differs in each process, give the Task a"
+        " version=, which stands for its code and the values that the code holds)"
+    )
+
+
+def steps_of(task: TaskDescription) -> list[Any]:
+    """The steps before the cache, and first the task's class if it applies them in its own way."""
+    own_class = [type(task.original)] if task.has_own_steps_before_cache else []
+    return [*own_class, *task.steps_before_cache]
+
+
+def name_of(step: Any) -> str:
+    """What messages call a step."""
+    return seqio.utils.function_name(step) or type(step).__name__
+
+
+def holdout_key(task: TaskDescription) -> list[str]:
+    """The source's `holdout_key`, in one form."""
+    key = task.source.holdout_key if isinstance(task.source, FileSource) else None
+    return [key] if isinstance(key, str) else sorted(key or ())
+
+
+def may_append_eos(step: steps.Preprocessor) -> bool:
+    """Whether the step may look at a feature's `add_eos`."""
+    function, keywords = steps.function_and_keywords(step)
+    if steps.is_tokenizer(step) and function is not seqio.preprocessors.tokenize_and_append_eos:
+        return bool(keywords.get("with_eos"))
+    return seqio.utils.add_kwargs_to_transform(step, output_features={}) is not step
+
+
+def remember_state(task: TaskDescription) -> list[step_state.Reach]:
+    """Call this before any of the task's steps runs, so that running them changes no hash."""
+    all_steps = [*steps_of(task), *task.steps_after_cache]
+    own = [step for step in all_steps if not steps.chunk_function(step)]
+    source = task.source
+    is_plain = isinstance(source, FileSource) and not source.runs_python
+    own += [] if is_plain or isinstance(source, seqio.TfdsDataSource) else [source]
+    for value in own:
+        if id(value) not in _reaches:
+            digester = Digester()
+            digester.digest(value)
+            step_state.remember(digester.reach)
+            _reaches[id(value)] = value, digester.reach
+    return [_reaches[id(value)][1] for value in own]
+
+
+@contextlib.contextmanager
+def leaving_no_state(task: TaskDescription) -> Iterator[None]:
+    """Within this, the task's steps load anew what they load, and then forget what they saw."""
+    reaches = remember_state(task)
+    if isinstance(task.source, Provider):
+        reaches.append(step_state.Reach(clear_caches=[task.source.forget_settings]))
+    with step_state.restored(reaches):
+        yield
+
+
+class _SettingsDigester(Digester):
+    """For a task with `version=`: the user's code and what it holds count for nothing."""
+
+    def _own_function(self, function: types.FunctionType) -> Any:
+        return _bindings_reached_by(function)
+
+    def _function_attributes(self, function: types.FunctionType) -> Any:
+        return None
+
+    def _object(self, value: Any) -> Any:
+        return _bindings_reached_by(value) if self._is_own(type(value)) else super()._object(value)
+
+    def _class(self, kind: type) -> Any:
+        return _bindings_reached_by(kind) if self._is_own(kind) else super()._class(kind)
+
+    def _partial(self, partial: functools.partial[Any]) -> Any:
+        function = partial.func
+        is_own = self.own.holds(getattr(function, "__module__", ""))
+        is_configurable = gin_private.by_object(function, under_decorators=True)
+        return self._of(function) if is_own and not is_configurable else super()._partial(partial)
+
+
+def _bindings_reached_by(value: Any) -> Any:
+    digester = _BindingsDigester()
+    digester.digest(value)
+    return digester.bound
+
+
+class _BindingsDigester(Digester):
+    """Collects the gin bindings that some code reaches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bound: list[Mapping[str, Any]] = []
+
+    def _bindings(self, configurable: gin_private.Configurable) -> Any:
+        if bindings := super()._bindings(configurable):
+            self.bound.append(bindings)
+        return bindings
