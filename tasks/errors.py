@@ -25,8 +25,8 @@ class TaskcacheError(ValueError):
         task: str | None = None,
         split: str | None = None,
     ) -> None:
-        super().__init__(cause)
-        self.cause = cause
+        self.cause = without_secrets(cause)
+        super().__init__(self.cause)
         self.remedy = remedy
         self.task = task
         self.split = split
@@ -35,7 +35,7 @@ class TaskcacheError(ValueError):
         split = f", split '{self.split}'" if self.split else ""
         place = f"Task '{self.task}'{split}: " if self.task else ""
         remedy = f"\n{self.remedy}" if self.remedy else ""
-        return place + without_secrets(self.cause) + remedy
+        return place + self.cause + remedy
 
 
 class TransientError(TaskcacheError):

@@ -41,15 +41,10 @@ def plan(inspection: Inspection, shelf: Shelf, max_shards: int) -> Append | None
     return None
 
 
-def check_none_missing(inspection: Inspection, shelf: Shelf) -> None:
-    """Raises if the task's latest build has files that its unchanged globs no longer find."""
+def check_none_missing(inspection: Inspection, builds: list[Build]) -> None:
+    """Raises if one of the builds has files that the task's unchanged globs no longer find."""
     here = inspection.here
-    own = shelf.by_project.get(here.project)
-    for build in own[:1] if own else [builds[0] for builds in shelf.by_project.values()]:
-        if inspections.damage(build, reads_files=False):
-            continue
-        if not (own or shares_a_file(inspection, build)):
-            continue
+    for build in builds:
         for split in sorted(set(build.splits) & set(here.task.splits)):
             if here.listing(split).files and (missing := _missing(inspection, build, split)):
                 total = len(build.manifest.fingerprint["files"][split])

@@ -1,5 +1,6 @@
 """Decides what the tool does about one task: nothing, an append, or a build."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -7,11 +8,12 @@ from absl import flags
 
 from cache_tool import progress
 from cache_tool.building import appending, view
-from cache_tool.building.inspection import Inspection
+from cache_tool.building.inspection import Inspection, damage
 from cache_tool.building.split import Options
 from cache_tool.building.task import TaskBuild
 from tasks.bridge.descriptions import TaskDescription
-from tasks.cache import lookup
+from tasks.cache import layout, lookup, storage
+from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.cache.manifest import NewerFormatError
 from tasks.errors import TaskcacheError, TransientError
@@ -41,7 +43,7 @@ def inspect(task: TaskDescription, root: str, values: flags.FlagValues) -> Inspe
     hashes = FileHashes({})
     if not values.overwrite:
         folders = [root] if values.ignore_other_caches else lookup.folders()
-        hashes = FileHashes.remembered_in([Shelf(each, task.name).folder for each in folders])
+        hashes = FileHashes.remembered_in([layout.task_folder(f, task.name) for f in folders])
     seed = 0 if values.base_seed == -1 else values.base_seed  # seqio's tool takes -1 for no seed.
     return Inspection(task, hashes, seed, values.allow_missing_files)
 
@@ -51,21 +53,21 @@ def decide(inspection: Inspection, root: str, values: flags.FlagValues) -> Decis
     name = inspection.task.name
     own = Shelf(root, name)
     reason = "--overwrite" if values.overwrite and (own.histories or view.exists(own)) else ""
-    kept, reason = (None, reason) if reason else _kept_in(own, inspection)
-    others = [] if values.ignore_other_caches else [f for f in lookup.folders() if f != root]
-    for folder in others:
-        if not (kept or reason) and (kept := _kept_in(Shelf(folder, name), inspection)[0]):
-            kept.status = f"in {folder}"
-            if values.overwrite:
-                advice = f"--ignore_other_caches writes it to {root}"
-                progress.say(f"{name}: not overwritten in {folder}; {advice}")
-    if kept and not (kept.match and kept.match.verdict.lacking):
+    kept = None
+    if not reason:
+        kept, reason = _kept_in(own, inspection)
+    if not (kept or reason or values.ignore_other_caches):
+        kept = _kept_elsewhere(inspection, root)
+        if kept and kept.cache and values.overwrite:
+            advice = f"--ignore_other_caches writes it to {root}"
+            progress.say(f"{name}: not overwritten in {kept.cache.root}; {advice}")
+    if kept:
+        if kept.match and kept.match.verdict.lacking:
+            appending.check_none_missing(inspection, [kept.match.build])
         return kept
     try:
         if not values.allow_missing_files:
-            appending.check_none_missing(inspection, own)
-        if kept:
-            return kept
+            appending.check_none_missing(inspection, _latest_builds(inspection, own))
         if values.seqio_view:
             view.check_replaceable(own, list(map(str, inspection.task.splits)))
         append = None if values.overwrite else appending.plan(inspection, own, values.max_shards)
@@ -77,6 +79,23 @@ def decide(inspection: Inspection, root: str, values: flags.FlagValues) -> Decis
         if reason:
             progress.say(f"{name}: must be rebuilt: {reason}")
         raise
+
+
+def _latest_builds(inspection: Inspection, shelf: Shelf) -> list[Build]:
+    """The project's latest. If it has none, that of each project with one of its files."""
+    own = shelf.by_project.get(inspection.here.project)
+    latest = [builds[0] for builds in ([own] if own else shelf.by_project.values())]
+    readable = (build for build in latest if not damage(build, reads_files=False))
+    return [build for build in readable if own or appending.shares_a_file(inspection, build)]
+
+
+def _kept_elsewhere(inspection: Inspection, root: str) -> Decision | None:
+    for folder in (folder for folder in lookup.folders() if folder != root):
+        with contextlib.suppress(storage.ForbiddenError):  # As in seqio.
+            kept, _ = _kept_in(Shelf(folder, inspection.task.name), inspection)
+            if kept:
+                return dataclasses.replace(kept, status=f"in {folder}")
+    return None
 
 
 def _kept_in(shelf: Shelf, inspection: Inspection) -> tuple[Decision | None, str]:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from tasks.errors import TaskcacheError
+from tasks.errors import TaskcacheError, without_secrets
 
 
 class UserCodeError(Exception):
@@ -21,4 +21,4 @@ def locating_errors(task: str, split: str, file: str | None = None) -> Iterator[
         raise
     except Exception as error:
         place = f"task '{task}', split '{split}'" + (f", file {file}" if file else "")
-        raise UserCodeError(f"This happened in {place}.") from error
+        raise UserCodeError(f"This happened in {without_secrets(place)}.") from error

@@ -152,6 +152,8 @@ def _add_audit_hook() -> None:
         if event == "open":
             writes = arguments[2] & (os.O_WRONLY | os.O_CREAT)
             _report(WRITTEN if writes else FILE, arguments[0], sys._getframe().f_back)
+        elif event == "sqlite3.connect":
+            _report(FILE, arguments[0], sys._getframe().f_back)
         elif event in ("os.listdir", "os.scandir"):
             _report(FOLDER, arguments[0] or ".", sys._getframe().f_back)
         elif event in ("os.mkdir", "os.remove", "os.rename"):

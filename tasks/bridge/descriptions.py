@@ -37,6 +37,7 @@ class TaskDescription:
     has_own_reading: bool
     has_own_steps_before_cache: bool
     family: str | None = None  # The name of the `TaskPerFile` that made it.
+    check_family: Callable[[str], None] | None = None  # Its `check_members`.
     knows_its_module: bool = False
     defined_in: str | None = None  # The module to import, if Python defined it.
     has_default_features: bool = False

@@ -44,6 +44,8 @@ class TaskPerFile(Definition):
         self.name, self.source, self.task_arguments = name, source, task_arguments
         self.on_host: Members = {}  # As `tasks` last found them.
         self.lacking: list[str] = []  # The recorded members' files that it did not find.
+        self._labels: set[str] = set()
+        self._known_folders: set[str] = set()  # The cache folders whose record it has heeded.
 
     def tasks(self) -> list[Task]:
         """New tasks, each with this definition as its `family`."""
@@ -55,6 +57,7 @@ class TaskPerFile(Definition):
             label: recorded.get(label, {}) | self.on_host.get(label, {})
             for label in self.on_host | recorded
         }
+        self._labels, self._known_folders = set(members), set(lookup.folders())
         self.lacking = [
             path
             for label, by_split in recorded.items()
@@ -77,6 +80,19 @@ class TaskPerFile(Definition):
         members = self._respelled(self.on_host, places.portable)
         if projects.members(root, self._key()).get(self._project()) != members:
             projects.write_members(root, self._key(), self._project(), members)
+
+    def check_members(self, root: str) -> None:
+        """Raises if a cache folder that was named too late records more members."""
+        if root in self._known_folders:
+            return
+        recorded = self._own_among(projects.members(root, self._key())) or {}
+        if lacking := sorted(recorded.keys() - self._labels):
+            raise TaskcacheError(
+                f"The TaskPerFile '{self.name}' was registered without '{self.name}_{lacking[0]}',"
+                f" which {root} holds: this host lacks its file.",
+                remedy="Call seqio.add_global_cache_dirs before the tasks are registered.",
+            )
+        self._known_folders.add(root)
 
     def _recorded_members(self) -> Members:
         for root in lookup.folders():

@@ -177,6 +177,7 @@ def _describe(task: Task, within: tuple[str, ...] = ()) -> TaskDescription:
         describe_seqio_task(task),
         has_own_get_dataset=type(task).get_dataset is not Task.get_dataset,
         family=task.family.name if task.family else None,
+        check_family=task.family.check_members if task.family else None,
         knows_its_module=True,
         defined_in=task.defined_in,
         has_default_features=task._given_features is None,

@@ -110,6 +110,8 @@ def require(
         hashes = FileHashes.remembered_in([shelf.folder] if shelf.names else [], for_reader=True)
         judge = functools.cache(functools.partial(shelves.judge, here, hashes))
         if cache := shelf.written_by_seqio() or _only_match(shelf.matches(here.project, judge)):
+            if task.check_family:
+                task.check_family(shelf.root)
             return choices.made.setdefault(task, cache)
         if nearest := shelf.nearest(here.project):
             change = judge(nearest).change or "it is another project's"

@@ -122,7 +122,7 @@ class Pipeline:
             kept = [*itertools.takewhile(_is_no_tokenizer, [*self._before, *self._after])]
             self._before, self._after = kept[: len(self._before)], kept[len(self._before) :]
         self._shuffle = request.shuffle
-        definition.remember_state(task)
+        definition.remember_state(task, self._use_cached)
         self.cache = finding.require(task) if self._use_cached and not self._asks_task else None
         if self._use_cached and self._asks_task and not task.knows_its_module:
             finding.require_view(task)  # Our own Task sees to that.
@@ -388,7 +388,7 @@ class Pipeline:
         )
         # On the same build, though a newer one may have come.
         choices = finding.Choices(made={self.task: self.cache} if self.cache else {})
-        with choices.in_force(), definition.leaving_no_state(self.task):
+        with choices.in_force(), definition.leaving_no_state(self.task, self._use_cached):
             epoch, steps = Pipeline(self.task, once, from_task=True)._start(seed)
             probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
             if not any(True for _ in probe.take(1)):
@@ -398,7 +398,7 @@ class Pipeline:
 def check_special_tokens(task: TaskDescription, request: Request) -> None:
     """Raises if the split's first examples need the user to choose `special_tokens=`."""
     if first_examples.undecided_vocabularies(task.output_features):
-        with definition.leaving_no_state(task):
+        with definition.leaving_no_state(task, request.use_cached and task.supports_caching):
             first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
 
 

@@ -20,10 +20,10 @@ from tasks.errors import without_secrets
 UNKNOWN_SIZE = (64 << 20) - 1
 
 _REQUEST_BYTES = 4 << 20
-# What back ends call a file's version, the most telling first.
+# What back ends call a file's version. Remembered hashes depend on this order.
 _VERSION_KEYS = (
-    *("ETag", "etag", "xet_hash", "blob_id", "generation", "Content-MD5", "CRC"),
-    *("mtime", "Last-Modified", "LastModified", "last_modified", "created"),
+    *("ETag", "mtime", "etag", "xet_hash", "blob_id", "Content-MD5", "CRC"),
+    *("Last-Modified", "last_modified", "created"),
 )
 _SIGNATURE = re.compile(r"(?i)(^|&)[^&=]*(sig|token|secret|credential|expires|auth|api_?key)")
 
@@ -33,6 +33,7 @@ def matches(pattern: str) -> Iterator[tuple[str, int, str]]:
     inner, chain, container = pattern.partition("::")
     _archive.cache_clear()
     filesystem, path = _filesystem_of(pattern)
+    filesystem.invalidate_cache()
     if not _is_web(pattern):
         found = filesystem.glob(path, detail=True)
     elif "*" in pattern.partition("?")[0]:

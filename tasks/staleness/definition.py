@@ -21,8 +21,6 @@ from tasks.staleness.digest import CODE, Digester
 Record = dict[str, Any]
 
 _MOST_PARTS = 256
-# By id, each step or source that has been about to run, and what it can change.
-_reaches: dict[int, tuple[Any, step_state.Reach]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,30 +139,45 @@ def may_append_eos(step: steps.Preprocessor) -> bool:
     return seqio.utils.add_kwargs_to_transform(step, output_features={}) is not step
 
 
-def remember_state(task: TaskDescription) -> list[step_state.Reach]:
-    """Call this before any of the task's steps runs, so that running them changes no hash."""
-    all_steps = [*steps_of(task), *task.steps_after_cache]
-    own = [step for step in all_steps if not steps.chunk_function(step)]
+def remember_state(task: TaskDescription, from_cache: bool = False) -> None:
+    """Call this before the task's steps run, so that running them changes no hash."""
+    for reach in _reaches(task, from_cache):
+        step_state.remember(reach)
+
+
+def leaving_no_state(
+    task: TaskDescription, from_cache: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """Within this, the task's steps load anew what they load, and then forget what they saw."""
+    reaches = _reaches(task, from_cache)
+    if isinstance(task.source, Provider) and not from_cache:
+        reaches.append(step_state.Reach(clear_caches=[task.source.forget_settings]))
+    return step_state.restored(reaches)
+
+
+def _reaches(task: TaskDescription, from_cache: bool) -> list[step_state.Reach]:
+    running = [*([] if from_cache else steps_of(task)), *task.steps_after_cache]
+    own = [step for step in running if not steps.chunk_function(step)]
     source = task.source
     is_plain = isinstance(source, FileSource) and not source.runs_python
-    own += [] if is_plain or isinstance(source, seqio.TfdsDataSource) else [source]
-    for value in own:
-        if id(value) not in _reaches:
-            digester = Digester()
-            digester.digest(value)
-            step_state.remember(digester.reach)
-            _reaches[id(value)] = value, digester.reach
-    return [_reaches[id(value)][1] for value in own]
+    if not (from_cache or is_plain or isinstance(source, seqio.TfdsDataSource)):
+        own.append(source)
+    walkers = [_ReachFinder() for _ in own]
+    for walker, value in zip(walkers, own, strict=True):
+        walker.digest(value)
+    return [walker.reach for walker in walkers]
 
 
-@contextlib.contextmanager
-def leaving_no_state(task: TaskDescription) -> Iterator[None]:
-    """Within this, the task's steps load anew what they load, and then forget what they saw."""
-    reaches = remember_state(task)
-    if isinstance(task.source, Provider):
-        reaches.append(step_state.Reach(clear_caches=[task.source.forget_settings]))
-    with step_state.restored(reaches):
-        yield
+class _ReachFinder(Digester):
+    """Passes over the data that holds no state, which may be large."""
+
+    def _items(self, container: Any) -> Any:
+        items = container.values() if isinstance(container, Mapping) else container
+        return [self._of(item) for item in items if type(item) not in (str, bytes, int, float)]
+
+    def _library_instance(self, value: Any) -> Any:
+        is_data = hasattr(type(value), "__array__") or isinstance(value, seqio.Vocabulary)
+        return None if is_data else super()._library_instance(value)
 
 
 class _SettingsDigester(Digester):

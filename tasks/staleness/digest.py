@@ -240,7 +240,8 @@ class Digester:
         source = syntax.of_code(code, function.__globals__) or syntax.of_bytecode(code)
         self._note_strings(source, code.co_filename)
         self.attributes.update(source.attributes)
-        self.reach.changed_names |= source.changed
+        self.reach.assigned |= source.assigned | source.assigned_attributes
+        self.reach.mutated |= source.mutated | source.mutated_attributes
         self.reach.namespaces.append((function.__globals__, ""))
         scope = step_state.variables_of(function.__globals__)
         for name, cell in _cells(function).items():

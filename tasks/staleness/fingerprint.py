@@ -16,6 +16,7 @@ import seqio
 
 from tasks.bridge.descriptions import TaskDescription
 from tasks.cache.manifest import Manifest
+from tasks.errors import without_secrets
 from tasks.sources import files
 from tasks.staleness import definition, inputs, places, source_files
 from tasks.staleness.file_hashes import FileHashes
@@ -119,7 +120,7 @@ class TaskOnHost:
 def described(split: str, difference: Difference) -> str | None:
     """The first change among a split's files. A missing one is none."""
     if difference.changed:
-        return f"the file {difference.changed[0].path} has changed"
+        return f"the file {without_secrets(difference.changed[0].path)} has changed"
     if difference.added:
         name = files.name_of(difference.added[0].path)
         return f"the files of '{split}' have changed: '{name}' is new"

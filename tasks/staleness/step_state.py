@@ -6,6 +6,7 @@ behind, or a step that drops what it has seen would drop those examples for good
 
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import types
@@ -15,6 +16,7 @@ from typing import Any
 CONTAINERS = (list, dict, set, collections.deque)
 
 _ABSENT = object()
+_is_trial = contextvars.ContextVar("is_trial", default=False)
 # By id, an object and what the steps may change of it. Holding the object keeps its id from reuse.
 _variables_before: dict[int, tuple[Any, dict[str, Any]]] = {}
 _contents_before: dict[int, tuple[Any, Any]] = {}
@@ -30,8 +32,9 @@ class Reach:
     containers: list[Any] = dataclasses.field(default_factory=list)
     named_containers: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
     clear_caches: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    # The variables and attributes that the code assigns, or changes in place.
-    changed_names: set[str] = dataclasses.field(default_factory=set)
+    # The names of the variables and attributes that the code assigns, and changes in place.
+    assigned: set[str] = dataclasses.field(default_factory=set)
+    mutated: set[str] = dataclasses.field(default_factory=set)
 
 
 def variables_of(owner: Any, cell_name: str = "") -> dict[str, Any]:
@@ -47,14 +50,17 @@ def contents_of(container: Any) -> Any:
 
 
 def remember(reach: Reach) -> None:
-    """Call this before the code runs."""
+    """Call this before the code runs. A run that will be undone needs nothing remembered."""
+    if _is_trial.get():
+        return
     owners = [*reach.namespaces, *((instance, "") for instance in reach.instances)]
     for owner, cell_name in owners:
         _, before = _variables_before.setdefault(id(owner), (owner, {}))
         current = _current(owner, cell_name)
         for name in _changed_in(owner, cell_name, reach):
             before.setdefault(name, current.get(name, _ABSENT))
-    changed = [each for name, each in reach.named_containers if name in reach.changed_names]
+    names = reach.mutated | reach.assigned
+    changed = [each for name, each in reach.named_containers if name in names]
     # Reading one changes it.
     changed += (each for each in reach.containers if isinstance(each, collections.defaultdict))
     while changed:
@@ -78,9 +84,11 @@ def restored(reaches: Sequence[Reach]) -> Iterator[None]:
     clear_caches = [clear for reach in reaches for clear in reach.clear_caches]
     for clear in clear_caches:
         clear()
+    token = _is_trial.set(True)
     try:
         yield
     finally:
+        _is_trial.reset(token)
         for clear in clear_caches:
             clear()
         for container, saved in containers:
@@ -92,7 +100,7 @@ def restored(reaches: Sequence[Reach]) -> Iterator[None]:
 
 
 def _changed_in(owner: Any, cell_name: str, reach: Reach) -> set[str]:
-    return reach.changed_names & {cell_name} if cell_name else reach.changed_names
+    return reach.assigned & {cell_name} if cell_name else reach.assigned
 
 
 def _current(owner: Any, cell_name: str) -> dict[str, Any]:

@@ -38,12 +38,8 @@ class Syntax:
     used_whole: frozenset[str]  # Names and attributes that it takes as a value, and not apart.
     assigned: frozenset[str] = frozenset()  # The globals and closure variables that it assigns.
     mutated: frozenset[str] = frozenset()  # The variables whose objects it changes in place.
-    changed_attributes: frozenset[str] = frozenset()
-
-    @property
-    def changed(self) -> frozenset[str]:
-        """The names of all that is state, and not a setting."""
-        return self.assigned | self.mutated | self.changed_attributes
+    assigned_attributes: frozenset[str] = frozenset()  # A constructor's and a setter's apart.
+    mutated_attributes: frozenset[str] = frozenset()
 
 
 def of_code(code: CodeType, module_globals: dict[str, Any]) -> Syntax | None:
@@ -131,6 +127,8 @@ def _summarize(root: ast.AST, code: CodeType | None = None) -> Syntax:
         if isinstance(node, ast.Attribute | ast.Subscript)
         and (isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _MUTATORS)
     ]
+    inner = [node for node in changed_in_place if not isinstance(node, ast.Name)]
+    is_constructor = getattr(root, "name", None) in ("__init__", "__post_init__")
     taken_apart = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     whole = [node for node in nodes if node not in taken_apart]
     texts = [
@@ -157,7 +155,8 @@ def _summarize(root: ast.AST, code: CodeType | None = None) -> Syntax:
         used_whole=frozenset(filter(None, map(_name_of, whole))),
         assigned=frozenset(assigned),
         mutated=frozenset(node.id for node in changed_in_place if isinstance(node, ast.Name)),
-        changed_attributes=_changed_attributes(root, changed_in_place),
+        assigned_attributes=frozenset(() if is_constructor else _assigned_attributes(nodes)),
+        mutated_attributes=frozenset(() if is_constructor else filter(None, map(_name_of, inner))),
     )
 
 
@@ -168,22 +167,17 @@ def _name_of(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)
 
 
-def _changed_attributes(root: ast.AST, changed_in_place: list[ast.expr]) -> frozenset[str]:
-    """Not those of a constructor, nor those that a setter copies from its argument."""
-    if getattr(root, "name", None) in ("__init__", "__post_init__"):
-        return frozenset()
-    nodes = list(ast.walk(root))
+def _assigned_attributes(nodes: list[ast.AST]) -> list[str]:
+    """Not those that only get an argument's value, which are settings."""
     arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
     copies = (node for node in nodes if isinstance(node, ast.Assign))
     settings = {node.targets[0] for node in copies if getattr(node.value, "id", "") in arguments}
-    stored = [
-        node
+    return [
+        node.attr
         for node in nodes
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if node not in settings
     ]
-    inner = [node for node in changed_in_place if not isinstance(node, ast.Name)]
-    return frozenset(filter(None, map(_name_of, [*stored, *inner])))
 
 
 def _free_names(code: CodeType) -> set[str]:

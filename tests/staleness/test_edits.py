@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import sys
 import textwrap
 
 import pytest
@@ -332,3 +333,18 @@ def test_a_worker_process_reports_what_it_read_and_checks_its_definition(tool):
     edit("defs.py", "PROCESS = 0", "PROCESS = os.getpid()")
     restart()
     tool(FLAG, "--workers=2", fails="the value of 'PROCESS'")
+
+
+@pytest.mark.parametrize("reads_uncached", [False, True])
+def test_a_notebooks_new_value_counts_though_the_step_changes_that_variable(tool, reads_uncached):
+    define(CODE["setdefault"])
+    tool(FLAG)
+    task = restart()
+    list(task.get_dataset(None, use_cached=not reads_uncached))
+    task.assert_cached()
+    if reads_uncached:
+        sys.modules["defs"].WORDS = {1: "NEW"}
+    else:
+        sys.modules["defs"].WORDS[1] = "NEW"
+    with pytest.raises(tasks.TaskcacheError, match="the value of 'WORDS'"):
+        task.assert_cached()

@@ -221,3 +221,22 @@ def test_a_familys_members_are_those_that_were_cached(tool, enter, project, monk
     enter("builder", FAMILY, load=False)
     tool(FLAG, "--allow_missing_files")
     assert members("builder") == members("partial") == members("bare") == ["en", "fr", "pt"]
+    monkeypatch.setenv("TASKCACHE_DIR", str(project / "empty"))
+    enter("partial", FAMILY)
+    seqio.add_global_cache_dirs([str(project / "cache[1]")])
+    with pytest.raises(tasks.TaskcacheError, match="registered without 'wiki_fr'"):
+        seqio.TaskRegistry.get("wiki_en").assert_cached()
+
+
+def test_going_back_does_not_bring_back_a_withdrawn_file(tool, enter, project):
+    for number in range(2):
+        write(project / f"p/web/{number}", [f"text {number}"])
+    enter("p")
+    tool(FLAG)
+    os.remove("web/1")
+    enter("p", WEB.replace("*')", "*', encoding='ascii')"))
+    tool(FLAG, "--allow_missing_files")
+    task = enter("p")
+    tool(FLAG, fails="lacks 1 of the 2 files")
+    tool(FLAG, "--allow_missing_files")
+    assert cached_texts(task) == ["text 0"]
