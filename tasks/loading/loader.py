@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import itertools
+import os
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -153,6 +155,7 @@ class Loader:
             host=host if is_shared else Host(),
             own_seed=own_seed,
         )
+        self._made_in_process = os.getpid()
         self._is_batched = bool(batch_size or max_tokens)
         self._arguments = {
             "name": provider.name,
@@ -181,6 +184,8 @@ class Loader:
     def __next__(self) -> Batch:
         if self._is_closed:
             raise TaskcacheError("The loader is closed.")
+        if os.getpid() != self._made_in_process:
+            self._move_to_this_process()
         saved = self._group, self._position, self._taken, self._delivered
         try:
             return self._next_batch()
@@ -289,6 +294,22 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _move_to_this_process(self) -> None:
+        """After a fork, which copies the loader and none of its threads."""
+        data = sys.modules.get("torch.utils.data")
+        worker = data.get_worker_info() if data else None
+        remedy = "Iterate it in the process that made it. It reads ahead on a thread of its own."
+        if worker and worker.num_workers > 1:
+            cause = (
+                "Each worker of a DataLoader would get a copy of the Loader, with the same batches."
+            )
+            raise TaskcacheError(cause, remedy=remedy)
+        if self._groups is not None:
+            raise TaskcacheError(
+                "The Loader was started before this process forked.", remedy=remedy
+            )
+        self._made_in_process = os.getpid()
 
     def _use_converter(self, converter: seqio.FeatureConverter, lengths: dict[str, int]) -> None:
         converters.check_keeps_inputs(converter, lengths, self._mix.features, self._mix.name)

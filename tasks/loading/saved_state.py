@@ -14,13 +14,14 @@ from tasks.preprocessors.steps import function_and_keywords
 from tasks.preprocessors.tokens import drop_bos
 from tasks.reading.pipeline import Pipeline
 from tasks.sources.base import FileSource
-from tasks.staleness import definition
+from tasks.staleness import definition, file_hashes, source_files
 
 VERSION = 2
 
 _MEANINGS = {
     "tasks": "the set of tasks",
     "data": "the data of a task",
+    "files": "the data in a task's files",
     "steps": "the preprocessors or output features of a task",
     "rates": "the rates",
     "special_tokens": "special_tokens= of a vocabulary",
@@ -52,6 +53,8 @@ def hashes_of(mix: Mix, converter: Any, version: int = VERSION) -> dict[str, str
         "special_tokens": mix.matches_special_tokens,
         "holdouts": [source.holdout_features for source in _uncached_with_holdouts(mix)],
     }
+    if version > 1:
+        parts["files"] = [_files(pipeline) for pipeline in mix.pipelines]
     return {name: _hash(part) for name, part in parts.items()}
 
 
@@ -123,6 +126,16 @@ def _data(pipeline: Pipeline, digest: Callable[..., str | None]) -> Any:
         sizes,
         task.source.pool_size(split) if sizes else None,
     ]
+
+
+def _files(pipeline: Pipeline) -> Any:
+    """Of a task that is read from its source, each file's size, and a sample of the first few."""
+    task, request = pipeline.task, pipeline.request
+    if request.use_cached and task.supports_caching:
+        return None
+    found = source_files.listing(task.source, request.split, thorough=False).files
+    sampled = [file for file in found[: file_hashes.READER_SAMPLES] if not file.is_remote]
+    return [[file.size for file in found], list(map(file_hashes.sample_hash, sampled))]
 
 
 def _steps(pipeline: Pipeline, digest: Callable[..., str | None]) -> Any:

@@ -60,7 +60,7 @@ class FileHashes:
         if key not in self._remembered and key not in self.used:
             if file.size > self._bytes:
                 self._samples -= 1
-                return self._samples >= 0 and _sample(file) != sample
+                return self._samples >= 0 and sample_hash(file) != sample
             self._bytes -= max(file.size, 1 << 16)
         return self._hashes(file)[0] != whole
 
@@ -115,7 +115,8 @@ def _read_hashes(file: File) -> list[str]:
     return [each.hexdigest()[:32] for each in (whole, sample if starts else whole)]
 
 
-def _sample(file: File) -> str:
+def sample_hash(file: File) -> str:
+    """The hash of a small file, or of a few places in a large one."""
     starts = _sample_starts(file)
     if not starts:
         return _read_hashes(file)[0]

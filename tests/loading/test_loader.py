@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import threading
 import time
 
@@ -532,3 +533,28 @@ def test_seqios_packer_is_refused_a_feature_with_real_zeros(shift):
     else:
         with pytest.raises(tasks.TaskcacheError, match="^Masked packs .* 'mask' holds a real 0"):
             next(loader)
+
+
+@pytest.mark.parametrize("kind", [tasks.Text, seqio.TextLineDataSource])
+def test_an_uncached_state_is_refused_for_other_files_of_the_same_size(kind):
+    def make(name, lines):
+        task = tasks.Task("t", kind({"train": helpers.write(name, lines)}), vocabulary="bytes")
+        return Loader(task, {"targets": 8}, **TRAIN)
+
+    state = make("a.txt", ["x", "y"]).get_state()
+    make("moved.txt", ["x", "y"]).set_state(state)
+    with pytest.raises(tasks.TaskcacheError, match="files"):
+        make("b.txt", ["y", "z"]).set_state(state)
+
+
+def test_a_started_loader_is_an_error_in_a_forked_child():
+    loader = Loader(text_task("t", ["x"]), {"targets": 8}, **TRAIN)
+    next(loader)
+    if not (child := os.fork()):
+        try:
+            next(loader)
+        except tasks.TaskcacheError as error:
+            os._exit(int("forked" not in str(error)))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

@@ -72,3 +72,17 @@ def test_the_advised_commands_build_the_same_cache_with_the_fast_library(tool, m
     assert done.returncode == 0, done.stderr
     assert "older than 1.0" not in done.stderr
     assert helpers.snapshot("cache") == helpers.snapshot("slow")
+
+
+def test_a_loader_in_several_dataloader_workers_is_an_error():
+    data = pytest.importorskip("torch.utils.data")
+    task = helpers.text_task("t", ["x", "y"])
+    loader = tasks.Loader(task, {"targets": 4}, shuffle=False, num_epochs=1)
+
+    class Batches(data.IterableDataset):
+        def __iter__(self):
+            return loader
+
+    with pytest.raises(ValueError, match="the same batches"):
+        list(data.DataLoader(Batches(), batch_size=None, num_workers=2))
+    assert len(list(data.DataLoader(Batches(), batch_size=None))) == 2
