@@ -10,6 +10,7 @@ from tasks.bridge.descriptions import (
     TaskDescription,
 )
 from tasks.preprocessors import steps
+from tasks.sources import remote_files
 from tasks.vocabularies import tokenizers_library
 from tasks.vocabularies.hugging_face import HuggingFace
 
@@ -43,5 +44,5 @@ def _commands(arguments: Sequence[str]) -> list[str]:
         shlex.join([sys.executable, "-m", "venv", folder]),
         shlex.join([os.path.join(folder, "bin", "pip"), "install", "--no-deps", "tokenizers>=1.0"]),
         f"PYTHONPATH={shlex.quote(path)} "
-        + shlex.join([sys.executable, "-m", "cache_tool", *arguments]),
+        + shlex.join([sys.executable, "-m", "cache_tool", *map(remote_files.masked, arguments)]),
     ]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import seqio
 from absl import flags
 
+from cache_tool.building import observing
 from cache_tool.setup import Setup
 from tasks.cache import lookup
 from tasks.config.parsing import PACKAGE_ROOT
@@ -44,7 +45,8 @@ def loaded(values: flags.FlagValues, arguments: list[str]) -> Iterator[Setup]:
     # Before loading, because a TaskPerFile without its raw files looks for caches.
     seqio.add_global_cache_dirs([output, *others])
     try:
-        with per_file.dropping_missing_members(values.allow_missing_files):
+        drops_missing = values.allow_missing_files
+        with per_file.dropping_missing_members(drops_missing), observing.watching_imports():
             setup.apply()
         of_modules = [
             path for path in seqio.get_global_cache_dirs() if path not in (output, *others)

@@ -70,7 +70,7 @@ def _missing(inspection: Inspection, build: Build, split: str) -> list[str]:
     if isinstance(build, Format1Build):
         has_same_globs = format_1_fingerprint.has_same_globs(here.task.source, recorded, split)
     else:
-        has_same_globs = recorded["globs"][split] == here.globs(split)
+        has_same_globs = here.has_same_globs(recorded, split)
     if not (has_same_globs and recorded["globs"][split]):
         return []
     difference = here.difference(recorded, split, inspection.hashes)
@@ -119,7 +119,7 @@ def _gives_the_same_examples(
     if not sample.is_needed(task):
         return True
     recorded = build.manifest.fingerprint["sample"]
-    if recorded is None:  # The steps keep state, or are random without a seed.
+    if recorded is None or build.manifest.fingerprint["keeps_state"]:
         return False
     old_files = {split: each.kept for split, each in differences.items()}
     today = inspection.sample_of(old_files, seed)

@@ -7,11 +7,11 @@ from tasks.preprocessors import steps
 from tasks.reading.pipeline import Request, check_holdout_key, check_special_tokens
 
 
-def check_all_made(task: TaskDescription) -> None:
+def check_all_made(task: TaskDescription, is_last_run: bool = False) -> None:
     """Raises with the argument to give. It may read each split's first examples."""
     default_features.check_strings_were_chosen(task)
     check_holdout_key(task)
     if any(map(steps.is_tokenizer, task.steps_before_cache)):
         for split in map(str, task.splits):
             with locating_errors(task.name, split):
-                check_special_tokens(task, Request(split=split))
+                check_special_tokens(task, Request(split=split), is_last_run)

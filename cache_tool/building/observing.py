@@ -11,6 +11,7 @@ import os
 import sys
 import sysconfig
 import threading
+import uuid
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
@@ -19,8 +20,10 @@ from tasks.sources import files
 from tasks.staleness import inputs, own_code
 from tasks.staleness.file_hashes import FileHashes
 from tasks.staleness.inputs import FILE, FOLDER, PRESENCE, VARIABLE
+from tasks.staleness.step_state import Snapshot
 
 WRITTEN = "written"  # A further kind: no input, whatever else is done with it.
+STATE = "state"  # Another: the steps kept something in memory, in the process of this name.
 CHANGED = "changed"  # The value of an input that changed after it was read.
 
 # What is read from within these is not read for the user's code.
@@ -31,6 +34,9 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/", _STDLIB)
 
 Observations = list[tuple[str, str, Any]]  # Each a kind, a name and a value.
+
+# The files that the modules which define tasks read as they were imported.
+read_on_import: list[str] = []
 
 _watching: list["Observer"] = []
 _lock = threading.RLock()
@@ -45,6 +51,7 @@ class Observer:
     hashes: FileHashes
     # Those of the user's code, once they are known. A task without any reads nothing.
     packages: Collection[str] | None = None
+    snapshot: Snapshot | None = None  # Of the steps' state before they ran.
     # By kind and name, how an input was when it was first read.
     _seen: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
 
@@ -69,6 +76,12 @@ class Observer:
         if (kind, name) not in self._seen:
             self._seen[kind, name] = self._glance(kind, name)
 
+    def files_read(self) -> list[str]:
+        """Those seen since the last `take`, without hashing any."""
+        return [
+            name for kind, name in self._seen if kind == FILE and (WRITTEN, name) not in self._seen
+        ]
+
     def take(self, sources: Collection[str] = ()) -> Observations:
         """What was seen since the last call, without the source files at these absolute paths."""
         seen, self._seen = self._seen, {}
@@ -79,6 +92,8 @@ class Observer:
             elif kind == VARIABLE or os.path.abspath(name) not in sources:
                 value = inputs.value_of(kind, name, self.hashes)
                 taken.append((kind, name, value if self._glance(kind, name) == then else CHANGED))
+        if self.snapshot and self.snapshot.has_changed():
+            taken.append((STATE, _process_name(os.getpid()), None))
         return taken
 
     def _glance(self, kind: str, name: str) -> Any:
@@ -86,6 +101,20 @@ class Observer:
         if kind == FILE:
             return files.local(name) if os.path.isfile(name) else None
         return kind == WRITTEN or inputs.value_of(kind, name, self.hashes)
+
+
+@functools.cache
+def _process_name(pid: int) -> str:
+    return uuid.uuid4().hex
+
+
+@contextlib.contextmanager
+def watching_imports() -> Iterator[None]:
+    """Fills `read_on_import`."""
+    observer = Observer("", FileHashes({}))
+    with observer.watching():
+        yield
+    read_on_import[:] = observer.files_read()
 
 
 def take(task: str, sources: Collection[str]) -> Observations:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from cache_tool.building import sample
+from cache_tool.building import observing, sample
 from cache_tool.building.inspection import Inspection
-from cache_tool.building.observing import CHANGED, WRITTEN, Observations
+from cache_tool.building.observing import CHANGED, STATE, WRITTEN, Observations
 from tasks.errors import TaskcacheError
 from tasks.sources import files
 from tasks.staleness import inputs, places
@@ -22,6 +22,9 @@ class Recorder:
         self._sources = {file.location for found in by_split.values() for file in found}
         # TensorFlow opens files unseen, so those that the code names count too.
         for path in filter(files.is_data_file, inspection.here.definition.paths):
+            inspection.observer.see(FILE, path)
+        # Without a version, what they held counts as a value.
+        for path in observing.read_on_import if inspection.task.version is not None else ():
             inspection.observer.see(FILE, path)
         self._at_start = inspection.observer.take(self._sources)
 
@@ -47,12 +50,25 @@ class Recorder:
                 observed.append((WRITTEN if value == CHANGED else kind, name, value))
         if change := self.first_change(observed):
             raise changed_meanwhile(task.name, change)
+        is_repeatable = first is not None and first == second
+        keepers = {name for kind, name, _ in of_jobs if kind == STATE}
+        if len(keepers) > 1 and not is_repeatable:
+            raise TaskcacheError(
+                f"Its code keeps state from example to example, and ran in {len(keepers)} processes"
+                " that each had their own.",
+                remedy="Run it in one, without interruption: give --workers=1.",
+                task=task.name,
+            )
         recorded = {kind: dict(values) for kind, values in earlier.items()}
         folder = self._inspection.here.definition.folder
         for kind, name, value in self._inputs_among(observed):
             portable = name if kind == VARIABLE else places.portable(name, folder)
             recorded.setdefault(kind, {})[portable] = value
-        return {"inputs": recorded, "sample": first if first == second else None}
+        return {
+            "inputs": recorded,
+            "sample": first if is_repeatable else None,
+            "keeps_state": bool(keepers),
+        }
 
     def _inputs_among(self, observed: Observations) -> Observations:
         written = {os.path.abspath(name) for kind, name, _ in observed if kind == WRITTEN}
@@ -61,6 +77,7 @@ class Recorder:
         return [
             (kind, name, value)
             for kind, name, value in observed
+            if kind != STATE
             if kind == VARIABLE or os.path.abspath(name) not in no_inputs
             if not (kind == FOLDER and os.path.abspath(name) in changed_folders)
         ]

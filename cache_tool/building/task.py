@@ -21,7 +21,7 @@ from tasks.reading.shelf import Shelf
 from tasks.sources import files as file_access
 from tasks.sources.base import FileSource
 from tasks.sources.files import File
-from tasks.staleness import fingerprint, source_files
+from tasks.staleness import definition, fingerprint, source_files
 
 
 class TaskBuild:
@@ -52,6 +52,7 @@ class TaskBuild:
         self._fingerprint: dict[str, Any] = {
             "definition": here.definition.record,
             "globs": {split: here.globs(split) for split in splits},
+            "spelled_globs": {split: here.spelled_globs(split) for split in splits},
             "files": {
                 split: [[here.portable(file.path), *content(file)] for file in found]
                 for split, found in self._files.items()
@@ -76,6 +77,8 @@ class TaskBuild:
     def commit(self, workspace: Workspace) -> Build:
         """Makes the build the project's latest, if nothing changed while it was made."""
         self._check_files_unchanged()
+        if not definition.can_undo_a_run(self.task):
+            choices.check_all_made(self.task, is_last_run=True)
         splits = {split: each.result() for split, each in self._splits.items()}
         content = self._manifest(splits).to_json()
         build = Build(workspace.root, self.task.name, id_of(content))

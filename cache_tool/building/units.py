@@ -154,9 +154,8 @@ def read(
             yield path, chunks.with_columns(chunk, {ORIGIN: pa.array(origins)})
         return
     before = Steps(task.steps_before_cache, task.output_features)[: _sequential_steps(task)]
-    keeps_rows = not task.has_own_steps_before_cache and all(
-        map(step_kinds.keeps_rows, before.steps)
-    )
+    keeps_rows = all(map(step_kinds.keeps_rows, before.steps))
+    keeps_rows &= not task.has_own_steps_before_cache
     # Those of the examples that have gone into tf.data, and have not come out yet.
     pending: collections.deque[int] = collections.deque()
     failures: list[BaseException] = []

@@ -23,7 +23,7 @@ def reason_to_rebuild(task: TaskDescription, build: Build) -> str | None:
         return None
     if _has_source(task):
         choices.check_all_made(task)
-        if any(map(steps.is_opaque, task.steps_before_cache)):
+        if any(map(steps.is_opaque, task.steps_before_cache)) and definition.can_undo_a_run(task):
             with locating_errors(task.name, build.splits[0]), definition.leaving_no_state(task):
                 next(texts_in_order(task, Request(split=build.splits[0])), None)  # Traces them.
     return next(first_release.differences(task, build), None)

@@ -118,9 +118,12 @@ def _build(group: Sequence[Decision], root: str, engine: Engine, values: flags.F
         label = building[0][0].task.name if len(building) == 1 else f"{len(building)} tasks"
         with contextlib.ExitStack() as running:
             for decision, _, _ in building:
-                running.enter_context(definition.leaving_no_state(decision.task))
+                observer = decision.inspection.observer
+                observer.snapshot = running.enter_context(
+                    definition.leaving_no_state(decision.task)
+                )
                 if not engine.builds_tasks_together:  # Else each job has an observer of its own.
-                    running.enter_context(decision.inspection.observer.watching())
+                    running.enter_context(observer.watching())
             for stage in side_by_side(build.stages(workspace) for _, build, workspace in building):
                 _run_stage(stage, engine, f"{label}: {stage.name}")
         for decision, build, workspace in building:

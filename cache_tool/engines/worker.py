@@ -12,8 +12,7 @@ from typing import Any
 
 from cache_tool.setup import Setup
 
-_checked: dict[str, set[str]] = {}  # By run and task, the packages of the user's code.
-_hashes: dict[str, Any] = {}  # By run.
+_observers: dict[tuple[str, str], Any] = {}  # By run and task.
 
 
 def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
@@ -21,37 +20,37 @@ def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
     tool's own process does.
     """
     setup.apply()
-    from cache_tool.building.observing import Observer
     from cache_tool.building.pass_one import UnitJob
-    from tasks.staleness.file_hashes import FileHashes
 
     loaded = pickle.loads(job)
     if not isinstance(loaded, UnitJob):
         loaded.run()
         return
-    key = setup.run + loaded.task
-    hashes = _hashes.setdefault(setup.run, FileHashes({}))
-    observer = Observer(loaded.task, hashes)
-    with observer.watching():
-        if key not in _checked:
-            _checked[key] = _check(loaded.task, definitions[loaded.task])
-        observer.packages = _checked[key]
+    key = setup.run, loaded.task
+    if key not in _observers:
+        _observers[key] = _checked_observer(loaded.task, definitions[loaded.task])
+    with _observers[key].watching():
         loaded.run()
 
 
-def _check(name: str, expected: dict[str, Any]) -> set[str]:
+def _checked_observer(name: str, expected: dict[str, Any]) -> Any:
     from cache_tool import selection
+    from cache_tool.building.observing import Observer
     from tasks import TaskcacheError
     from tasks.staleness import definition
+    from tasks.staleness.file_hashes import FileHashes
 
     task = selection.task_named(name)
-    definition.remember_state(task)  # Another task may have the same steps.
-    own = definition.take(task)
+    observer = Observer(name, FileHashes({}))
+    with observer.watching():
+        own = definition.take(task)
     if change := next(definition.changes(expected, own.record, expected["features"]), None):
         raise TaskcacheError(
             f"A worker defines '{name}' differently from the tool's own process: {change}."
         )
-    return own.packages
+    definition.remember_state(task)  # Another task may have the same steps.
+    observer.packages, observer.snapshot = own.packages, definition.snapshot(task)
+    return observer
 
 
 def end_with(lifeline: multiprocessing.connection.Connection) -> None:

@@ -218,9 +218,8 @@ def _explained(verb: str, path: str, caught: type[Exception] = OSError) -> Itera
     try:
         yield
     except caught as error:
-        if verb != "write" and (
-            remote.is_not_found(error) or isinstance(error, NotADirectoryError)
-        ):
+        is_missing = remote.is_not_found(error) or isinstance(error, NotADirectoryError)
+        if is_missing and verb != "write":
             raise MissingFileError(f"The cache file {path} is missing.") from None
         kind = ForbiddenError if isinstance(error, PermissionError) else TransientError
         cause = getattr(error, "strerror", None) or error

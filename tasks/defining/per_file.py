@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,9 +52,10 @@ class TaskPerFile(Definition):
         recorded = {} if self.on_host and _drops_missing.get() else self._recorded_members()
         if problem and not recorded:
             raise TaskcacheError(f"TaskPerFile '{self.name}': {problem}")
+        is_whole = recorded.keys() <= self.on_host.keys()
         members = {
             label: recorded.get(label, {}) | self.on_host.get(label, {})
-            for label in self.on_host | recorded
+            for label in (self.on_host if is_whole else recorded | self.on_host)
         }
         self._labels, self._known_folders = set(members), set(lookup.folders())
         self.lacking = [
@@ -78,14 +78,15 @@ class TaskPerFile(Definition):
     def record_members(self, root: str) -> None:
         """Notes in a cache folder that the members are those on this host."""
         members = self._respelled(self.on_host, places.portable)
-        if projects.members(root, self._key()).get(self._project()) != members:
-            projects.write_members(root, self._key(), self._project(), members)
+        for key in self._keys():
+            if projects.members(root, key).get(self._project()) != members:
+                projects.write_members(root, key, self._project(), members)
 
     def check_members(self, root: str) -> None:
         """Raises if a cache folder that was named too late records more members."""
         if root in self._known_folders:
             return
-        recorded = self._own_among(projects.members(root, self._key())) or {}
+        recorded = self._own_among(self._records_in(root)) or {}
         if lacking := sorted(recorded.keys() - self._labels):
             raise TaskcacheError(
                 f"The TaskPerFile '{self.name}' was registered without '{self.name}_{lacking[0]}',"
@@ -97,7 +98,7 @@ class TaskPerFile(Definition):
     def _recorded_members(self) -> Members:
         for root in lookup.folders():
             with contextlib.suppress(storage.ForbiddenError):
-                if members := self._own_among(projects.members(root, self._key())):
+                if members := self._own_among(self._records_in(root)):
                     return self._respelled(members, places.resolved)
         if self.on_host:
             return {}
@@ -125,14 +126,17 @@ class TaskPerFile(Definition):
             )
         return next(iter(fitting.values()), None)
 
-    def _key(self) -> Any:
+    def _records_in(self, root: str) -> dict[str, Members]:
+        return {k: v for key in self._keys() for k, v in projects.members(root, key).items()}
+
+    def _keys(self) -> list[Any]:
+        """The name with the globs: as they are spelled, and without the project's folder."""
         folder = places.folder_of(self.defined_in)
-        portable = functools.partial(places.portable, folder=folder)
-        globs = self.source.globs.items()
-        return [
-            self.name,
-            {split: [places.shown(portable(g)) for g in each] for split, each in globs},
-        ]
+        spelled, portable = {}, {}
+        for split, globs in self.source.globs.items():
+            spelled[split] = list(map(places.without_secret, globs))
+            portable[split] = [places.shown(places.portable(glob, folder)) for glob in globs]
+        return [[self.name, spelled], [self.name, portable]][spelled == portable :]
 
     def _project(self) -> str:
         globs = (glob for each in self.source.globs.values() for glob in each)

@@ -235,7 +235,7 @@ class Loader:
         as_saved = definition
         if state["version"] != saved_state.VERSION:
             as_saved = saved_state.hashes_of(mix, self._conversion, state["version"])
-        saved_state.check(state, self._arguments, as_saved, mix)
+        saved_state.check(state, self._arguments, as_saved, mix, choices.builds)
         for task, id in choices.builds.items() - self._choices.builds.items():
             logging.warning("The run goes on with build %s of '%s', not the latest.", id, task)
         self._choices, self._mix, self._definition = choices, mix, definition

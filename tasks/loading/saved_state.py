@@ -79,7 +79,11 @@ def builds_of(state: Mapping[str, Any], tasks: Iterable[str]) -> Mapping[str, st
 
 
 def check(
-    state: Mapping[str, Any], arguments: Mapping[str, Any], hashes: Mapping[str, str], mix: Mix
+    state: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+    hashes: Mapping[str, str],
+    mix: Mix,
+    builds: Mapping[str, str],
 ) -> None:
     """Says why, unless a loader of these arguments and hashes could have saved the state."""
     for name, value in arguments.items():
@@ -93,6 +97,12 @@ def check(
     saved = {"special_tokens": hashes["special_tokens"], "holdouts": _hash(all_features)}
     saved |= state["definition"]
     for name, value in hashes.items():
+        if name == "data" and saved.get(name) != value:
+            for task, id in state.get("builds", {}).items() - builds.items():
+                raise TaskcacheError(
+                    f"The state needs the data of build {id} of '{task}'. That build was deleted,"
+                    " is in another cache folder, or has another definition than the task has now."
+                )
         if saved.get(name) != value:
             raise TaskcacheError(
                 f"The state was saved from another definition: {_MEANINGS[name]} changed since."

@@ -395,10 +395,18 @@ class Pipeline:
                 raise no_examples(self.task.name)
 
 
-def check_special_tokens(task: TaskDescription, request: Request) -> None:
-    """Raises if the split's first examples need the user to choose `special_tokens=`."""
-    if first_examples.undecided_vocabularies(task.output_features):
-        with definition.leaving_no_state(task, request.use_cached and task.supports_caching):
+def check_special_tokens(
+    task: TaskDescription, request: Request, is_last_run: bool = False
+) -> None:
+    """Raises if the split's first examples need the user to choose `special_tokens=`.
+
+    Steps that might remember those examples are tried only if no run follows.
+    """
+    from_cache = request.use_cached and task.supports_caching
+    if not first_examples.undecided_vocabularies(task.output_features):
+        return
+    if is_last_run or definition.can_undo_a_run(task, from_cache):
+        with definition.leaving_no_state(task, from_cache):
             first_examples.check_special_tokens(task, request.split, texts_in_order(task, request))
 
 

@@ -55,7 +55,7 @@ def matches(pattern: str) -> Iterator[tuple[str, int, str]]:
 def path_within(url: str) -> str:
     """A URL up to its file's name, without a query or an archive."""
     inner = url.partition("::")[0]
-    return inner.partition("?")[0] if _is_web(inner) else inner
+    return re.split("[?#]", inner)[0] if _is_web(inner) else inner
 
 
 def identity(url: str) -> str:
@@ -63,7 +63,17 @@ def identity(url: str) -> str:
     query = urllib.parse.urlsplit(url.rpartition("::")[2]).query if "http" in url else ""
     if not query or _SIGNATURE.search(query):
         return without_secrets(url)
-    return f"{without_secrets(url)}?{hashlib.sha256(query.encode()).hexdigest()[:8]}"
+    return f"{without_secrets(url)}#{hashlib.sha256(query.encode()).hexdigest()[:8]}"
+
+
+def masked(text: str) -> str:
+    """The text with "SECRET" for each signed query and password, for a command that is shown."""
+
+    def mask(url: re.Match[str]) -> str:
+        return f"{url[1]}?SECRET" if _SIGNATURE.search(url[2]) else url[0]
+
+    text = re.sub(r"""(https?://[^\s?'"]*)\?([^\s'"]*)""", mask, text)
+    return re.sub(r"(://[^\s/:@]*):[^\s/@]*@", r"\1:SECRET@", text)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import seqio
 
 from tasks.bridge import gin_private
@@ -21,6 +22,7 @@ from tasks.staleness.digest import CODE, Digester
 Record = dict[str, Any]
 
 _MOST_PARTS = 256
+_KEEP_NO_EXAMPLES = {"absl", "builtins", "logging", "numpy", "seqio", "tasks", "types", "typing"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,9 @@ def changes(old: Record, new: Record, features: Collection[str]) -> Iterator[str
     if old["version"] != new["version"]:
         yield f"version= was {old['version']!r}, and is now {new['version']!r}"
     if old["source"]["hash"] != new["source"]["hash"]:
-        yield "the source's settings or code have changed" + _which(old["source"], new["source"])
+        yield "the source's settings or code have changed" + _which(
+            old["source"], new["source"], new
+        )
     if old["holdout_key"] != new["holdout_key"]:
         yield "the source's holdout_key has changed"
     old_names, new_names = ([step["name"] for step in side["steps"]] for side in (old, new))
@@ -90,7 +94,7 @@ def changes(old: Record, new: Record, features: Collection[str]) -> Iterator[str
         if was["hash"] != step["hash"] and was["name"] != step["name"]:
             yield f"the step '{was['name']}' is now '{step['name']}'"
         elif was["hash"] != step["hash"]:
-            yield f"the step '{was['name']}' has changed" + _which(was, step)
+            yield f"the step '{was['name']}' has changed" + _which(was, step, new)
     for name in features:
         was, feature = old["features"].get(name), new["features"].get(name)
         if (was is None) != (feature is None):
@@ -101,13 +105,16 @@ def changes(old: Record, new: Record, features: Collection[str]) -> Iterator[str
             yield f"add_eos of '{name}' has changed"
 
 
-def _which(old: Record, new: Record) -> str:
+def _which(old: Record, new: Record, whole: Record) -> str:
     before = dict(old["parts"])
     changed = [label for label, digest in new["parts"] if before.get(label, digest) != digest]
     if not changed:
         return ""
     if code := [label for label in changed if label.startswith(CODE)]:
         return f", in {code[0]}"
+    has_code = any(label.startswith(CODE) for label, _ in new["parts"])
+    if whole["version"] is not None or not has_code:
+        return f", in the value of '{changed[0]}'"
     return (
         f", in the value of '{changed[0]}' (if that differs in each process, give the Task a"
         " version=, which stands for its code and the values that the code holds)"
@@ -147,12 +154,22 @@ def remember_state(task: TaskDescription, from_cache: bool = False) -> None:
 
 def leaving_no_state(
     task: TaskDescription, from_cache: bool = False
-) -> contextlib.AbstractContextManager[None]:
+) -> contextlib.AbstractContextManager[step_state.Snapshot]:
     """Within this, the task's steps load anew what they load, and then forget what they saw."""
     reaches = _reaches(task, from_cache)
     if isinstance(task.source, Provider) and not from_cache:
         reaches.append(step_state.Reach(clear_caches=[task.source.forget_settings]))
     return step_state.restored(reaches)
+
+
+def can_undo_a_run(task: TaskDescription, from_cache: bool = False) -> bool:
+    """Whether `leaving_no_state` can keep its promise."""
+    return not any(reach.has_foreign_state for reach in _reaches(task, from_cache))
+
+
+def snapshot(task: TaskDescription) -> step_state.Snapshot:
+    """The state of the task's source and steps, as it is now."""
+    return step_state.Snapshot(_reaches(task, from_cache=False))
 
 
 def _reaches(task: TaskDescription, from_cache: bool) -> list[step_state.Reach]:
@@ -176,8 +193,14 @@ class _ReachFinder(Digester):
         return [self._of(item) for item in items if type(item) not in (str, bytes, int, float)]
 
     def _library_instance(self, value: Any) -> Any:
-        is_data = hasattr(type(value), "__array__") or isinstance(value, seqio.Vocabulary)
-        return None if is_data else super()._library_instance(value)
+        if isinstance(value, np.ndarray | seqio.Vocabulary):
+            return None
+        content = super()._library_instance(value)
+        is_opaque = content is self._of(type(value))
+        is_harmless = type(value).__module__.partition(".")[0] in _KEEP_NO_EXAMPLES
+        if isinstance(value, Iterator) or (is_opaque and not is_harmless):
+            self.reach.has_foreign_state = True
+        return content
 
 
 class _SettingsDigester(Digester):

@@ -208,6 +208,7 @@ class Digester:
             name: attribute
             for name, attribute in step_state.variables_of(value).items()
             if not isinstance(getattr(type(value), name, None), functools.cached_property)
+            if not _is_a_mark(name)
         }
         return self._of(type(value)), self._named(attributes)
 
@@ -231,9 +232,9 @@ class Digester:
     def _function_attributes(self, function: types.FunctionType) -> Any:
         """The user's own, and the `registry` of a `singledispatch` function."""
         self.reach.namespaces.append((function, ""))
-        hidden = ("__", "_tf_", "_clear_cache", "autograph_info", "gin_scope")
         attributes = step_state.variables_of(function)
-        return self._named({k: v for k, v in attributes.items() if not k.startswith(hidden)})
+        kept = attributes.keys() - {"_clear_cache", "gin_scope"}
+        return self._named({name: attributes[name] for name in kept if not _is_a_mark(name)})
 
     def _own_function(self, function: types.FunctionType) -> Any:
         code = function.__code__
@@ -247,12 +248,15 @@ class Digester:
         for name, cell in _cells(function).items():
             self.reach.namespaces.append((cell, name))
             scope[name] = step_state.variables_of(cell, name).get(name)
+        names = set(source.names)
+        if "globals" in names:  # It may call any function of its module.
+            names.update(name for name in scope if inspect.isfunction(scope[name]))
         imported = self.own.imported(source.imports, function.__globals__.get("__package__"))
         parameters = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False))
         return (
             self._noted(CODE + code.co_name, source.text),
-            self._reached({name: scope[name] for name in source.names if name in scope}, source),
+            self._reached({name: scope[name] for name in names if name in scope}, source),
             [self._noted(CODE + name, module.text) for name, module in imported.items()],
             self._named(defaults | (function.__kwdefaults__ or {})),
             self._function_attributes(function),
@@ -271,10 +275,11 @@ class Digester:
     ) -> Any:
         """Of a module that is never used as a value, only the attributes that the code names."""
         whole, partly = {}, []
+        spelled = [*source.attributes, *source.strings]
         for name, value in sorted(values.items()):
             is_own_module = inspect.ismodule(value) and self.own.holds(value.__name__)
             if isinstance(value, flags.FlagValues):
-                whole[name] = [value[flag].value for flag in source.attributes if flag in value]
+                whole[name] = [value[flag].value for flag in spelled if flag in value]
             elif not is_own_module or name in source.used_whole:
                 whole[name] = value
             elif value not in within:
@@ -326,6 +331,11 @@ class _Hash(str):
 
 def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _is_a_mark(attribute: str) -> bool:
+    """Whether Python or TensorFlow leaves such attributes on what it wraps or traces."""
+    return attribute.endswith("__") or attribute.startswith("_tf_")
 
 
 def _is_written_method(member: Any) -> bool:

@@ -53,10 +53,7 @@ class FileHashes:
             return True
         key = _key(file)
         if self._for_reader and file.is_remote:
-            if key in self._remembered:
-                return bool(file.changed) and self._remembered[key][0] != whole
-            # Another version than the tool saw is a change. A copy elsewhere counts by its size.
-            return bool(file.changed) and file.location in self._versioned_locations
+            return self._differs_unread(file, entry)
         if key not in self._remembered and key not in self.used:
             if file.size > self._bytes:
                 self._samples -= 1
@@ -72,9 +69,17 @@ class FileHashes:
         }
         return others | self.used
 
+    def _differs_unread(self, file: File, entry: Entry) -> bool:
+        """Another place or version than the tool has seen is a change, until it has looked."""
+        if known := self._remembered.get(_key(file)):
+            return known[0] != entry[2]
+        if file.location in self._had_version:
+            return self._had_version[file.location] and bool(file.changed)
+        return file.location != entry[0]
+
     @functools.cached_property
-    def _versioned_locations(self) -> set[str]:
-        return {_location(key) for key in self._remembered if key.split(" ")[1]}
+    def _had_version(self) -> dict[str, bool]:
+        return {_location(key): bool(key.split(" ")[1]) for key in self._remembered}
 
     def _hashes(self, file: File) -> list[str]:
         key = _key(file)

@@ -3,9 +3,10 @@
 A fingerprint holds:
 
     definition      see `definition`
-    globs, files    by split
+    files, globs    by split; `spelled_globs` has the globs with the project's folder left in
     inputs          what else the user's code read
     sample          the hash of a few examples, by which the tool checks the rest
+    keeps_state     whether the steps kept anything from example to example
 """
 
 import dataclasses
@@ -62,6 +63,15 @@ class TaskOnHost:
         given = source_files.globs_of(self.task.source, split)
         return [self.portable(glob) for glob in given]
 
+    def spelled_globs(self, split: str) -> list[str]:
+        """The same with their folders, for an absolute glob whose project has moved without it."""
+        return list(map(places.without_secret, source_files.globs_of(self.task.source, split)))
+
+    def has_same_globs(self, recorded: Fingerprint, split: str) -> bool:
+        """Whether a split's globs are those of the record."""
+        is_same = recorded["globs"][split] == self.globs(split)
+        return is_same or recorded["spelled_globs"][split] == self.spelled_globs(split)
+
     def portable(self, path: str) -> str:
         """A source's path or glob, as a fingerprint holds it."""
         return places.shown(places.portable(path, self.definition.folder))
@@ -106,10 +116,10 @@ class TaskOnHost:
                 continue  # A function, or a TFDS dataset that the build itself downloaded.
             difference = self.difference(recorded, split, hashes)
             is_whole = self.listing(split).is_whole and not difference.missing
-            old, new = recorded["globs"][split], self.globs(split)
             if change := described(split, difference):
                 return Verdict(change)
-            if not is_whole and old != new:
+            if not is_whole and not self.has_same_globs(recorded, split):
+                old, new = recorded["globs"][split], self.globs(split)
                 return Verdict(f"the files of '{split}' were {old}, and are now {new}")
             saw_all &= is_whole
             lacking += len(difference.missing) if difference.kept else 0

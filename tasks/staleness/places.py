@@ -43,6 +43,11 @@ def portable(path: str, folder: str | None) -> str:
     return path
 
 
+def without_secret(path: str) -> str:
+    """A path or glob as it is, unless it is a URL."""
+    return remote_files.identity(path) if is_url(path) else path
+
+
 def resolved(path: str, folder: str | None) -> str:
     """The reverse of `portable`, on this host."""
     if path.startswith(_PROJECT):

@@ -32,6 +32,8 @@ class Reach:
     containers: list[Any] = dataclasses.field(default_factory=list)
     named_containers: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
     clear_caches: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    # Whether it reaches a library's object, whose state can be neither seen nor undone.
+    has_foreign_state: bool = False
     # The names of the variables and attributes that the code assigns, and changes in place.
     assigned: set[str] = dataclasses.field(default_factory=set)
     mutated: set[str] = dataclasses.field(default_factory=set)
@@ -71,32 +73,67 @@ def remember(reach: Reach) -> None:
             changed += (item for item in items if isinstance(item, CONTAINERS))
 
 
+class Snapshot:
+    """The state that some code reaches, as it is now."""
+
+    def __init__(self, reaches: Sequence[Reach]) -> None:
+        self._containers = [(each, copy.copy(each)) for r in reaches for each in r.containers]
+        # Each an owner, a cell's name, its variables, and which of them matter; None for all.
+        self._owners: list[tuple[Any, str, dict[str, Any], set[str] | None]] = []
+        for reach in reaches:
+            self._owners += ((each, "", _current(each, ""), None) for each in reach.instances)
+            for owner, cell_name in reach.namespaces:
+                names = _changed_in(owner, cell_name, reach)
+                self._owners.append((owner, cell_name, _current(owner, cell_name), names))
+
+    def has_changed(self) -> bool:
+        """Whether the code has kept anything, other than something that it loaded on first use."""
+        if any(_differs(container, saved) for container, saved in self._containers):
+            return True
+        return any(
+            not (old is None or old is _ABSENT) or isinstance(new, (*CONTAINERS, int, float))
+            for *_, old, new in self._reassigned()
+        )
+
+    def restore(self) -> None:
+        """Undoes all changes since."""
+        for container, saved in self._containers:
+            if _differs(container, saved):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        for owner, name, old, _ in self._reassigned():
+            # Past any `__setattr__` of the user's, which a frozen dataclass has.
+            plain: Any = type if isinstance(owner, type) else object
+            is_dict = type(owner) is dict
+            if old is _ABSENT:
+                (dict.__delitem__ if is_dict else plain.__delattr__)(owner, name)
+            else:
+                (dict.__setitem__ if is_dict else plain.__setattr__)(owner, name, old)
+
+    def _reassigned(self) -> Iterator[tuple[Any, str, Any, Any]]:
+        for owner, cell_name, saved, names in self._owners:
+            current = _current(owner, cell_name)
+            for name in saved.keys() | current.keys() if names is None else names:
+                old, new = saved.get(name, _ABSENT), current.get(name, _ABSENT)
+                if old is not new:
+                    yield owner, "cell_contents" if cell_name else name, old, new
+
+
 @contextlib.contextmanager
-def restored(reaches: Sequence[Reach]) -> Iterator[None]:
+def restored(reaches: Sequence[Reach]) -> Iterator[Snapshot]:
     """Within this, the code starts with empty caches. Afterwards, what it changed is undone."""
-    containers = [(each, copy.copy(each)) for reach in reaches for each in reach.containers]
-    instances = [(each, _current(each, "")) for reach in reaches for each in reach.instances]
-    namespaces = [
-        (owner, cell_name, _current(owner, cell_name), _changed_in(owner, cell_name, reach))
-        for reach in reaches
-        for owner, cell_name in reach.namespaces
-    ]
+    snapshot = Snapshot(reaches)
     clear_caches = [clear for reach in reaches for clear in reach.clear_caches]
     for clear in clear_caches:
         clear()
     token = _is_trial.set(True)
     try:
-        yield
+        yield snapshot
     finally:
         _is_trial.reset(token)
         for clear in clear_caches:
             clear()
-        for container, saved in containers:
-            _refill(container, saved)
-        for instance, saved in instances:
-            _reassign(instance, "", saved, saved.keys() | _current(instance, "").keys())
-        for owner, cell_name, saved, names in namespaces:
-            _reassign(owner, cell_name, saved, names)
+        snapshot.restore()
 
 
 def _changed_in(owner: Any, cell_name: str, reach: Reach) -> set[str]:
@@ -119,28 +156,10 @@ def _current(owner: Any, cell_name: str) -> dict[str, Any]:
     return variables
 
 
-def _reassign(owner: Any, cell_name: str, saved: dict[str, Any], names: set[str]) -> None:
-    current = _current(owner, cell_name)
-    for name in names:
-        value = saved.get(name, _ABSENT)
-        if current.get(name, _ABSENT) is value:
-            continue
-        # Past any `__setattr__` of the user's, which a frozen dataclass has.
-        plain: Any = dict if type(owner) is dict else type if isinstance(owner, type) else object
-        assign = plain.__setitem__ if plain is dict else plain.__setattr__
-        delete = plain.__delitem__ if plain is dict else plain.__delattr__
-        target = "cell_contents" if cell_name else name
-        if value is _ABSENT:
-            delete(owner, target)
-        else:
-            assign(owner, target, value)
-
-
-def _refill(container: Any, saved: Any) -> None:
+def _differs(container: Any, saved: Any) -> bool:
     def items(each: Any) -> list[int]:
-        return list(map(id, [*each, *each.values()] if isinstance(each, dict) else each))
+        return list(map(id, [*each, *each.values()] if isinstance(each, dict) else [*each]))
 
-    is_same = container == saved if isinstance(saved, set) else items(container) == items(saved)
-    if not is_same:
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+    if len(container) != len(saved):
+        return True
+    return container != saved if isinstance(saved, set) else items(container) != items(saved)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from tasks.bridge.descriptions import (
     TaskDescription,
 )
+from tasks.sources import remote_files
 
 # The flags that would repeat what `tasks.load` has done in this process.
 _load_flags: list[str] = []
@@ -57,4 +58,4 @@ def cache_command(
     words += _load_flags
     if cache_dir:
         words.append(f"--output_cache_dir={cache_dir}")
-    return shlex.join([*words, *flags])
+    return shlex.join(map(remote_files.masked, [*words, *flags]))

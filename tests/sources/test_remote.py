@@ -10,6 +10,7 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import seqio
 
 import tasks
 from tasks.core import remote
@@ -113,3 +114,26 @@ def test_a_signature_is_never_written_or_shown_and_may_be_renewed(tool, site):
     assert not any(b"SECRET" in path.read_bytes() for path in files)
     site.fails = lambda *_: True
     assert cached_texts(signed("RENEWED", "a.jsonl")) == ["x"]
+
+
+def test_another_url_of_the_same_name_and_size_is_stale_until_the_tool_has_looked(tool, site):
+    def at(folder, text):
+        helpers.forget_definitions()
+        return registered(tasks.Text(f"{site.url}/{write(f'site/{folder}/a', text)[5:]}"))
+
+    at("one", "old")
+    tool()
+    for folder, text, status in (("copy", "old", "up to date"), ("two", "new", "built")):
+        task = at(folder, text)
+        with pytest.raises(tasks.TaskcacheError, match="stale"):
+            cached_texts(task)
+        assert status in tool().out
+        assert cached_texts(task) == [text]
+
+
+def test_a_suggested_command_holds_no_secret(site):
+    url = site.url.replace("//", "//me:hidden@")
+    tasks.load(gin_bindings=["t/Task.source = @Text()", f"t/Text.files = '{url}/a?token=hidden'"])
+    with pytest.raises(tasks.TaskcacheError, match="Cache it") as caught:
+        seqio.TaskRegistry.get("t").assert_cached()
+    assert "hidden" not in str(caught.value)

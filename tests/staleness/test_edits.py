@@ -110,6 +110,14 @@ CODE = {
         def suffix():
             import outer
             return outer.word()""",
+    "globals": """
+        def by_name(): return "OLD"
+        def suffix(): return globals()["by_" + "name"]()""",
+    "flag": """
+        from absl import flags
+        FLAGS = flags.FlagValues()
+        flags.DEFINE_string("word", "OLD", "", flag_values=FLAGS)
+        def suffix(): return FLAGS["word"].value""",
     "no source": """exec("def suffix(): return 'OLD'")""",
     "class without source": """
         made = {}
@@ -275,23 +283,25 @@ def test_a_value_that_differs_in_each_process_is_named_and_version_stands_for_it
     tool, sentence_model
 ):
     code = """
+        ON_IMPORT = open('EARLY'.lower()).read()
         SEPARATOR = random.SystemRandom().random()
         def word(case="lower"): return getattr(open("WORDS".lower()).read(), case)()
         with gin.config.interactive_mode():
             word = gin.configurable('edited_word')(word)
         def suffix(): return word() * bool(SEPARATOR)"""
-    define(code, words="old")
+    define(code, words="old", early="old")
     tool(FLAG)
     with pytest.raises(tasks.TaskcacheError, match="the value of 'SEPARATOR'.*version="):
         cached_texts(restart())
     edit("defs.py", "VERSION = None", "VERSION = '1'")
-    restart()
+    helpers.forget_definitions()
     tool(FLAG)
     edit("defs.py", "bool(SEPARATOR)", "int(bool(SEPARATOR))")
     assert cached_texts(restart()) == ["textold"]
     for path, old, new in [
         ("defs.py", "'1'", "'2'"),
         ("words", "old", "new"),
+        ("early", "old", "new"),
         ("t.txt", "text", "more"),
         ("defs.py", '"t.txt"', '"t.txt", whole_files=True'),
         ("defs.py", '"bytes"', repr(sentence_model)),
@@ -348,3 +358,44 @@ def test_a_notebooks_new_value_counts_though_the_step_changes_that_variable(tool
         sys.modules["defs"].WORDS[1] = "NEW"
     with pytest.raises(tasks.TaskcacheError, match="the value of 'WORDS'"):
         task.assert_cached()
+
+
+@pytest.mark.parametrize("kind", ["upper", "Upper()"])
+def test_what_tensorflow_leaves_on_a_function_is_no_change(tool, kind):
+    define(
+        "def upper(text): return text.upper()\nclass Upper:\n  def __call__(self, t): return t.upper()"
+    )
+    edit("defs.py", "lambda text: text + str(suffix()).encode()", "FUNCTION")
+    edit("defs.py", "\n@seqio", f"\nFUNCTION = {kind}\n@seqio")
+    tool(FLAG)
+    task = restart()
+    for use_cached in (True, False, True):
+        assert helpers.texts(task.get_dataset(None, use_cached=use_cached)) == ["TEXT"]
+
+
+def test_a_step_whose_state_cannot_be_undone_is_not_tried_before_it_runs(tool):
+    define("import itertools\nNUMBERS = itertools.count()\ndef suffix(): return next(NUMBERS)")
+    edit("defs.py", 'vocabulary="bytes"', f"vocabulary={helpers.tokenizer_file('gpt2')!r}")
+    tool(FLAG)
+    for use_cached in (True, False):
+        (example,) = restart().get_dataset(None, use_cached=use_cached).as_numpy_iterator()
+        assert example["targets_pretokenized"] == b"text0"
+    write("t.txt", ["<|endoftext|>"])
+    tool(FLAG, fails="special_tokens=")
+
+
+def test_a_generator_that_keeps_state_is_refused_in_several_processes(tool):
+    code = """
+        import tasks
+        SEEN = set()
+        @tasks.provider({"targets": tasks.input_types.text()})
+        def unseen(settings, name):
+            yield from (line for line in open(name) if line not in SEEN and not SEEN.add(line))
+        tasks.register(tasks.Task("t", tasks.Provider(unseen, "data/*"), vocabulary="bytes"))
+    """
+    helpers.write_code("defs.py", code)
+    for number in range(4):
+        write(f"data/{number}", "same")
+    tool(FLAG, "--workers=2", fails="give --workers=1")
+    tool(FLAG, "--workers=1")
+    assert cached_texts(restart()) == ["same"]

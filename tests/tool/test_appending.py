@@ -35,6 +35,13 @@ def unseen(dataset):
     return dataset.filter(lambda x: tf.numpy_function(is_new, [x["targets"]], tf.bool))
 
 
+def unseen_if_long(dataset):
+    def is_kept(text):
+        return len(text) < 200 or (text not in SEEN and not SEEN.add(text))
+
+    return dataset.filter(lambda x: tf.numpy_function(is_kept, [x["targets"]], tf.bool))
+
+
 @tasks.provider({"targets": tasks.input_types.text()})
 def lines(settings, name):
     with open(name) as file:
@@ -66,6 +73,7 @@ CASES = {
     "seeded, first": (text, [numbered], "a", False),
     "header": (text, [lambda dataset: dataset.skip(1)], "a", True),
     "state": (text, [unseen], "z", False),
+    "late state": (text, [unseen_if_long], "z", False),
     "provider": (lambda: tasks.Provider(lines, "data/*"), [], "a", True),
     "file list": (lambda: tasks.Provider(file_count, "data/*"), [], "z", False),
     "seqio's source": (plain_source, [NAMED], "a", True),
@@ -77,6 +85,7 @@ def test_the_examples_and_stats_are_a_full_rebuilds(tool, case, monkeypatch):
     source, steps, added, appends = CASES[case]
     for number in range(6):
         write(f"data/m{number}", prose(300)[number::6])
+    write("data/m6", ["the longest of all" * 20] if case == "late state" else ["short"])
     task = tasks.Task("t", source(), preprocessors=[*steps, *CACHED], vocabulary="bytes")
     tasks.register(task)
     flags = "--enable_char_counts", "--workers=1"

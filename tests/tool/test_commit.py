@@ -46,12 +46,16 @@ def test_builders_that_are_killed_at_any_moment(tool):
     write("a.gin", GIN)
     write("a.txt", prose(3000) * 6)
     flags = ["--gin_file=a.gin", "--min_shards=3"]
-    task = lambda: seqio.TaskRegistry.get("a")  # noqa: E731
+
+    def read():
+        build = helpers.build_of(seqio.TaskRegistry.get("a"))
+        return [pathlib.Path(shard).read_bytes() for shard in build.shards("train")]
+
     tool(*flags)
     shutil.copytree("cache", "before")
-    old = helpers.cached_texts(task())
+    old = read()
     tool(*flags, "--base_seed=1")
-    after, new = snapshot("cache"), helpers.cached_texts(task())
+    after, new = snapshot("cache"), read()
     moments = random.Random(0)
     kept_work = False
     with helpers.start("-c", FORKER, stdin=-1, stderr=None) as forker:
@@ -72,9 +76,9 @@ def test_builders_that_are_killed_at_any_moment(tool):
         for attempt in range(12):
             delay = duration * (attempt + moments.random()) / 12
             build(delay, signal.SIGINT if attempt % 4 == 1 else signal.SIGKILL)
-            assert helpers.cached_texts(task()) in (old, new)
-            if os.path.exists("cache/a/COMPLETED"):
-                assert sorted(helpers.stock_texts("a")) == sorted(old)
+            assert read() in (old, new)
+            viewed = [path.read_bytes() for path in sorted(pathlib.Path("cache/a").glob("train.*"))]
+            assert viewed in (old, new) or not os.path.exists("cache/a/COMPLETED")
             kept_work |= "keeping" in tool(*flags, "--base_seed=1").err
             assert snapshot("cache") == after
             assert os.listdir("cache") == ["a"]

@@ -240,3 +240,14 @@ def test_going_back_does_not_bring_back_a_withdrawn_file(tool, enter, project):
     tool(FLAG, fails="lacks 1 of the 2 files")
     tool(FLAG, "--allow_missing_files")
     assert cached_texts(task) == ["text 0"]
+
+
+def test_an_absolute_glob_within_the_project_holds_for_a_copy_of_the_code(tool, enter, project):
+    write(project / "builder/wiki/en.txt", ["en"])
+    code = FAMILY.replace("wiki/*", f"{project}/builder/wiki/*")
+    code += f"\ntasks.register(tasks.Task('t', tasks.Text('{project}/builder/wiki/*'), vocabulary='bytes'))"
+    enter("builder", code)
+    tool(FLAG)
+    shutil.rmtree("wiki")
+    enter("trainer", code)
+    assert [cached_texts(seqio.TaskRegistry.get(name)) for name in ("t", "wiki_en")] == [["en"]] * 2
