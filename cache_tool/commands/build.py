@@ -37,10 +37,6 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
         layout.check_names(task.name, [])
     inspections = [deciding.inspect(task, root, values) for task in tasks]
     decisions = [deciding.decide(inspection, root, values) for inspection in inspections]
-    for family in families:
-        # A cache in a folder that cannot be written is good all the same.
-        with contextlib.suppress(storage.ForbiddenError):
-            family.record_members(root)
     _clear_leftovers([decision.task for decision in decisions if not decision.build], root)
 
     to_build = [decision for decision in decisions if decision.build]
@@ -53,6 +49,10 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
         one_by_one = [[decision] for decision in to_build]
         for group in [to_build] if engine.builds_tasks_together else one_by_one:
             _build(group, root, engine, values)
+    for family in families:
+        # A cache in a folder that cannot be written is good all the same.
+        with contextlib.suppress(storage.ForbiddenError):
+            family.record_members(root)
     for decision in decisions:
         upkeep.refresh(decision, root, values)
     summary.show([(each.task, each.cache, each.status) for each in decisions], chosen.mixtures)

@@ -5,6 +5,7 @@ A read of a bucket asks for exactly its range, and every request is retried.
 
 import concurrent.futures
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -221,6 +222,9 @@ def _explained(verb: str, path: str, caught: type[Exception] = OSError) -> Itera
         is_missing = remote.is_not_found(error) or isinstance(error, NotADirectoryError)
         if is_missing and verb != "write":
             raise MissingFileError(f"The cache file {path} is missing.") from None
-        kind = ForbiddenError if isinstance(error, PermissionError) else TransientError
+        is_forbidden = (
+            isinstance(error, PermissionError) or getattr(error, "errno", 0) == errno.EROFS
+        )
+        kind = ForbiddenError if is_forbidden else TransientError
         cause = getattr(error, "strerror", None) or error
         raise kind(f"Cannot {verb} {path} in the cache: {cause}") from None

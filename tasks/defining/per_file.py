@@ -136,7 +136,8 @@ class TaskPerFile(Definition):
         for split, globs in self.source.globs.items():
             spelled[split] = list(map(places.without_secret, globs))
             portable[split] = [places.shown(places.portable(glob, folder)) for glob in globs]
-        return [[self.name, spelled], [self.name, portable]][spelled == portable :]
+        forms = [portable] if spelled == portable else [spelled, portable]
+        return [[self.name, globs] for globs in forms]
 
     def _project(self) -> str:
         globs = (glob for each in self.source.globs.values() for glob in each)
