@@ -75,14 +75,17 @@ def test_the_advised_commands_build_the_same_cache_with_the_fast_library(tool, m
 
 
 def test_a_loader_in_several_dataloader_workers_is_an_error():
-    data = pytest.importorskip("torch.utils.data")
+    data = torch.utils.data
     task = helpers.text_task("t", ["x", "y"])
     loader = tasks.Loader(task, {"targets": 4}, shuffle=False, num_epochs=1)
 
     class Batches(data.IterableDataset):
         def __iter__(self):
-            return loader
+            try:
+                yield from loader
+            except tasks.TaskcacheError as error:  # Left to PyTorch, it ends the workers slowly.
+                yield str(error)
 
-    with pytest.raises(ValueError, match="the same batches"):
-        list(data.DataLoader(Batches(), batch_size=None, num_workers=2))
+    results = data.DataLoader(Batches(), batch_size=None, num_workers=2)
+    assert ["the same batches" in result for result in results] == [True, True]
     assert len(list(data.DataLoader(Batches(), batch_size=None))) == 2
