@@ -138,7 +138,7 @@ def _foreign_units(source: seqio.DataSource, split: str) -> list[Unit]:
 
 
 def _those_of(found: Sequence[File], units: list[Unit]) -> list[Unit]:
-    by_location = {File(unit.name, 0, "").location: unit for unit in units}
+    by_location = {files.location_of(unit.name): unit for unit in units}
     for file in found:
         if file.location not in by_location:
             raise TaskcacheError(f"The source does not list {file.path}, which its glob matches.")

@@ -49,9 +49,13 @@ def _verify(task: TaskDescription, workers: int) -> str:
         caveat = "" if verdict.saw_all_files else " (this host lacks source files to compare)"
     for split in cache.splits:
         scans.verify(task, cache, split, workers)
-    shelf = Shelf(cache.root, task.name)
-    is_viewed = isinstance(cache, Build) and shelf.viewed_build == cache.id
-    if isinstance(cache, Build) and is_viewed and (name := view.problem(shelf, cache)):
-        path = os.path.join(shelf.folder, name)
-        raise cache.damaged(path, "is not the build's, so stock seqio would misread it")
+    if isinstance(cache, Build):
+        _verify_view(cache)
     return caveat
+
+
+def _verify_view(build: Build) -> None:
+    shelf = Shelf(build.root, build.task)
+    if shelf.viewed_build == build.id and (name := view.problem(shelf, build)):
+        path = os.path.join(shelf.folder, name)
+        raise build.damaged(path, "is not the build's, so stock seqio would misread it")

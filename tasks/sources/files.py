@@ -37,8 +37,8 @@ class File:
 
     @property
     def location(self) -> str:
-        """The path, whatever the working folder, and without a URL's secrets."""
-        return remote_files.identity(self.path) if self.is_remote else os.path.abspath(self.path)
+        """As `location_of`."""
+        return location_of(self.path)
 
     @property
     def is_remote(self) -> bool:
@@ -57,6 +57,11 @@ class File:
     def compression(self) -> str | None:
         """The codec that the file's extension names."""
         return _COMPRESSIONS.get(os.path.splitext(name_of(self.path))[1].lower())
+
+
+def location_of(path: str) -> str:
+    """A path, whatever the working folder, and without a URL's secrets."""
+    return remote_files.identity(path) if remote.is_url(path) else os.path.abspath(path)
 
 
 def name_of(path: str) -> str:
@@ -84,7 +89,7 @@ def globs_by_split(files: Files, folder: Path | None = None) -> dict[str, list[s
 
 
 def _within(folder: Path | None, pattern: str) -> str:
-    if folder is None or "://" in pattern:
+    if folder is None or remote.is_url(pattern):
         return pattern
     return os.path.join(glob.escape(os.fspath(folder)), pattern)
 
@@ -98,7 +103,7 @@ def find(globs: Sequence[str], retries: bool = True) -> list[File]:
         else:
             matches = _find_local(os.path.expanduser(pattern))
         if not matches:
-            where = "" if "://" in pattern or os.path.isabs(pattern) else f" in {os.getcwd()}"
+            where = "" if remote.is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
             inside = os.path.join(pattern, "*")
             hint = f" It is a folder: try '{inside}'." if os.path.isdir(pattern) else ""
             raise NoFilesError(f"No file matches '{pattern}'{where}.{hint}")
@@ -114,7 +119,7 @@ def taken_by_wildcard(globs: Sequence[str], others: Sequence[str]) -> tuple[str,
             paths = [file.path.removeprefix("file://") for file in find([pattern])]
         except NoFilesError:
             return set()
-        return {path if "://" in path else os.path.realpath(path) for path in paths}
+        return {path if remote.is_url(path) else os.path.realpath(path) for path in paths}
 
     wildcards = [each for each in globs if _WILDCARD.search(each) and not os.path.isfile(each)]
     named = set().union(*map(locations, others if wildcards else ()))

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 
+from tasks.core.remote import is_url
 from tasks.errors import TaskcacheError, TransientError
 from tasks.sources import files, remote_files
 from tasks.sources.base import FileSource
@@ -40,7 +41,7 @@ def label(pattern: str, path: str) -> str:
     """What the wildcards matched, or else the file's name,
     in characters that a gin scope may hold.
     """
-    if "://" in pattern:
+    if is_url(pattern):
         pattern, path = remote_files.path_within(pattern), remote_files.path_within(path)
     masked = _ESCAPED.sub("_", os.path.expanduser(pattern).split("://")[-1])
     path = path.split("://")[-1]

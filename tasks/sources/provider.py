@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from tasks.core.chunks import Chunk
+from tasks.core.remote import is_url
 from tasks.core.splits import is_training
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
@@ -285,5 +286,5 @@ def _args_by_split(args: Mapping[str, Any], splits: list[str]) -> dict[str, dict
 
 
 def _beside(list_path: str, name: str) -> str:
-    path = name if "://" in name else os.path.join(os.path.dirname(list_path), name)
+    path = name if is_url(name) else os.path.join(os.path.dirname(list_path), name)
     return glob.escape(path)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tasks.core.remote import is_url
 from tasks.sources import remote_files
-from tasks.sources.files import File
+from tasks.sources.files import location_of
 from tasks.staleness import own_code, tool_command
 
 PROJECT_VARIABLE = "TASKCACHE_PROJECT"
@@ -20,7 +20,7 @@ def project_name(defined_in: str | None, globs: Iterable[str]) -> str:
     modules = [defined_in] if defined_in else tool_command.loaded("module_import")
     gin_files = [] if defined_in else tool_command.loaded("gin_file")
     paths = [own_code.file_of(module) or module for module in modules] + gin_files
-    name = "+".join(sorted({File(path, 0, "").location for path in paths}))
+    name = "+".join(sorted({location_of(path) for path in paths}))
     is_relative = any(not (is_url(glob) or glob.startswith(("/", "~"))) for glob in globs)
     return f"{name}@{os.getcwd()}" if is_relative or not name else name
 
