@@ -15,7 +15,7 @@ from tasks.core.splits import default_split
 from tasks.errors import TaskcacheError
 from tasks.mixing import features, tree
 from tasks.mixing.plan import Planner
-from tasks.reading.pipeline import Request
+from tasks.reading.request import Request
 from tasks.reading.shelf import Shelf
 from tasks.reporting import terminal
 from tasks.vocabularies import markers

@@ -6,6 +6,7 @@ import gin
 
 from tasks import input_types, preprocessors, rates
 from tasks.batching.bucketize import max_token_bucketize
+from tasks.batching.groups import Origin
 from tasks.config import names
 from tasks.config.load import load
 from tasks.defining.mixture import Mixture, Phases
@@ -27,6 +28,7 @@ __all__ = [
     "JsonLines",
     "Loader",
     "Mixture",
+    "Origin",
     "Parquet",
     "Phases",
     "Provider",

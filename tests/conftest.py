@@ -21,6 +21,7 @@ import seqio
 import tensorflow_datasets as tfds
 
 import cache_tool
+from tasks.reading import sizes as order_sizes
 from tests import helpers
 
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
@@ -45,6 +46,29 @@ def project(tmp_path, monkeypatch):
     yield tmp_path
     helpers.forget_definitions(tmp_path)
     seqio.set_tfds_data_dir_override(None)
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """Changes the sizes that new readers take, and those of a new cache's blocks."""
+
+    def change(block_bytes=1024, **changes):
+        monkeypatch.setattr(
+            order_sizes, "DEFAULT", dataclasses.replace(order_sizes.DEFAULT, **changes)
+        )
+        monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", block_bytes)
+
+    return change
+
+
+@pytest.fixture
+def small_windows(sizes):
+    sizes(window_tokens=2000, least_window_tokens=2000, pooled_bytes=0, kept_bytes=1000)
+
+
+@pytest.fixture
+def small_groups(sizes, small_windows):
+    sizes(first_group_tokens=2000, group_tokens=2000, first_group_slots=8, group_slots=8)
 
 
 @dataclasses.dataclass

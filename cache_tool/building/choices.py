@@ -4,7 +4,9 @@ from cache_tool.building.failures import locating_errors
 from tasks.bridge.descriptions import TaskDescription
 from tasks.defining import default_features
 from tasks.preprocessors import steps
-from tasks.reading.pipeline import Request, check_holdout_key, check_special_tokens
+from tasks.reading.holdout_key import check_holdout_key
+from tasks.reading.pipeline import check_special_tokens
+from tasks.reading.request import Request
 
 
 def check_all_made(task: TaskDescription, is_last_run: bool = False) -> None:

@@ -174,7 +174,7 @@ class UnitJob(Job):
             if not chunk.num_rows:
                 continue
             origins = self._origins(chunk, given)
-            chunk = step_kinds.without_origins(chunk)
+            chunk = step_kinds.without_tags(chunk)
             found = Findings(
                 stats.count_tokens(chunk, task.output_features), features.describe(chunk.schema)
             )
@@ -191,7 +191,8 @@ class UnitJob(Job):
     def _origins(self, result: Chunk, given: Chunk) -> np.ndarray:
         """Where a step has hidden them, the file is still known if there was only one."""
         if ORIGIN in result.schema.names:
-            return result.column(ORIGIN).to_numpy()
+            origins, bounds = step_kinds.origins_of(result)
+            return origins[bounds[:-1]]
         first, last = (given.column(ORIGIN)[at].as_py() >> units.LINE_BITS for at in (0, -1))
         paths, start = self.unit.paths, self.unit.first_piece
         is_one_file = paths[first - start] == paths[last - start]

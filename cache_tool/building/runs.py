@@ -13,6 +13,7 @@ from zlib_ng import zlib_ng
 
 from tasks.cache import storage
 from tasks.core import chunks
+from tasks.core.ranges import offsets_of
 from tasks.errors import TaskcacheError
 
 KEY_SPACE = 1 << 63
@@ -52,7 +53,7 @@ def write(path: str, table: pa.RecordBatch) -> Run:
         table.slice(start, stop - start).serialize()
         for start, stop in zip(bounds, bounds[1:], strict=False)
     ]
-    places = chunks.offsets_of([part.size for part in parts]) + 16 * len(bounds)
+    places = offsets_of([part.size for part in parts]) + 16 * len(bounds)
     header = np.stack([np.append(keys[bounds[:-1]], keys[-1]), places], axis=1).astype("<i8")
     with storage.writing(path) as append:
         append(header.tobytes())

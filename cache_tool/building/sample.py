@@ -64,7 +64,7 @@ def _first_examples(
     numbered = (dataclasses.replace(unit, number=n) for n, unit in enumerate(first))
     readers = (units.read(task, split, unit, seed, units.ReadCounts()) for unit in numbered)
     for _, chunk in itertools.chain.from_iterable(readers):
-        yield steps.without_origins(chunk).slice(0, min(wanted, chunk.num_rows))
+        yield steps.without_tags(chunk).slice(0, min(wanted, chunk.num_rows))
         wanted -= chunk.num_rows
         if wanted <= 0:
             return

@@ -12,7 +12,8 @@ from tasks.errors import TransientError
 from tasks.migrations import first_release, format_1_fingerprint
 from tasks.migrations.format_1 import Format1Build
 from tasks.preprocessors import steps
-from tasks.reading.pipeline import Request, texts_in_order
+from tasks.reading.pipeline import texts_in_order
+from tasks.reading.request import Request
 from tasks.sources.files import NoFilesError
 from tasks.staleness import definition
 

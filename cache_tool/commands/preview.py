@@ -12,7 +12,8 @@ from cache_tool import lengths, selection, summary
 from cache_tool.building.failures import locating_errors
 from cache_tool.setup import Setup
 from tasks.preprocessors.tokens import PRETOKENIZED
-from tasks.reading.pipeline import Pipeline, Request
+from tasks.reading.pipeline import Pipeline
+from tasks.reading.request import Request
 from tasks.vocabularies import markers, sentinels
 
 _DEFAULT_LENGTH = "512"
@@ -33,7 +34,9 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
                 task, Request(sequence_length, split, shuffle=False, is_preview=True)
             )
             examples = list(
-                pipeline.dataset(seed=0 if pipeline.windows else None).take(values.examples)
+                pipeline.dataset(seed=0 if pipeline.route.input_schema else None).take(
+                    values.examples
+                )
             )
         if not examples:
             print(f"{task.name} ({split}) has no examples\n")

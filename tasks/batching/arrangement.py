@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tasks.core import chunks, randomness
+from tasks.core import randomness
+from tasks.core.ranges import concatenated_ranges, offsets_of
 
 _MOST_PADDING = 0.045
 
@@ -33,8 +34,8 @@ class Arrangement:
         """
         shaped = np.minimum(slots, len(self) - 1)
         counts = np.diff(self.bounds)[shaped] * (slots < len(self))
-        bounds = chunks.offsets_of(counts)
-        places = np.repeat(self.bounds[shaped] - bounds[:-1], counts) + np.arange(bounds[-1])
+        bounds = offsets_of(counts)
+        places = concatenated_ranges(self.bounds[shaped], counts)
         return Arrangement(
             self.examples[places], bounds, self.widths[shaped], self.heights[shaped], self.is_packed
         )
@@ -46,20 +47,22 @@ def one_each(count: int, widths: Sequence[int]) -> Arrangement:
 
 
 def packed(lengths: np.ndarray, widths: Sequence[int]) -> Arrangement:
-    """First-fit decreasing. Rows come in the order of their first examples,
-    and keep theirs in order.
+    """First-fit decreasing. A row keeps its examples in order, and comes where its longest was.
+
+    So rows follow the stream, and those of many short examples do not all come first.
     """
     from tasks.batching import kernels
 
     capacity = np.array(widths, np.int64)
     by_size = np.lexsort((*lengths.T, -(lengths / capacity).max(axis=1)))
+    placed = kernels.first_fit(np.ascontiguousarray(lengths[by_size]), capacity)
+    # Rows are opened in the order of their numbers.
+    longest = by_size[np.diff(np.maximum.accumulate(placed), prepend=-1) > 0]
     rows = np.empty(len(lengths), np.int64)
-    rows[by_size] = kernels.first_fit(np.ascontiguousarray(lengths[by_size]), capacity)
-    first_example = np.unique(rows, return_index=True)[1]
-    rows = np.argsort(np.argsort(first_example))[rows]
+    rows[by_size] = np.argsort(np.argsort(longest))[placed]
     return _rows(
         np.argsort(rows, kind="stable"),
-        chunks.offsets_of(np.bincount(rows)),
+        offsets_of(np.bincount(rows)),
         widths,
         is_packed=True,
     )
@@ -102,8 +105,8 @@ def budgeted_in_few_shapes(
     batches = -(-counts // heights)
     shape = np.repeat(np.arange(len(shapes)), batches)
     starts = (
-        chunks.offsets_of(counts)[shape]
-        + (np.arange(len(shape)) - chunks.offsets_of(batches)[shape]) * heights[shape]
+        offsets_of(counts)[shape]
+        + (np.arange(len(shape)) - offsets_of(batches)[shape]) * heights[shape]
     )
     order = np.argsort(which.ravel(), kind="stable")
     result = Arrangement(

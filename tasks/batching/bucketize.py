@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tasks.batching import datasets
 from tasks.bridge import tf_data
-from tasks.bridge.tf_private import quick_in_python
 from tasks.errors import TaskcacheError
 
 
@@ -81,7 +80,7 @@ def max_token_bucketize(
 
     if not isinstance(examples, tf.data.Dataset):
         return batches(examples)
-    dataset = quick_in_python(tf_data.on_own_threads(examples))
+    dataset = tf_data.on_own_threads(examples)
     # A `len_fn` gets tensors. Arrays are several times quicker to measure and to stack.
     in_numpy = len_fn is None and all(
         isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec)

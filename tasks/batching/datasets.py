@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tasks.bridge import callbacks
 from tasks.bridge.tf_data import without_autograph
-from tasks.bridge.tf_private import quick_in_python
 from tasks.core import chunks
 
 Batch = dict[str, np.ndarray]
@@ -33,7 +32,7 @@ def from_batches(
     """A dataset of the batches that `read()` yields, each of about `batch_bytes`."""
     count = min(_BYTES_PER_CALL // max(1, batch_bytes), _BATCHES_PER_CALL)
     if count < 4:  # Stacking these would cost more than it saves.
-        return quick_in_python(callbacks.from_generator(read, signature).prefetch(2))
+        return callbacks.from_generator(read, signature).prefetch(2)
 
     def stacks() -> Iterator[Batch]:
         for _, alike in itertools.groupby(read(), _shapes):
@@ -47,9 +46,7 @@ def from_batches(
     }
     dataset = callbacks.from_generator(stacks, stacked).prefetch(1)
     # Unlike `unbatch`, this hands out views.
-    return quick_in_python(
-        dataset.flat_map(without_autograph(tf.data.Dataset.from_tensor_slices)).prefetch(0)
-    )
+    return dataset.flat_map(without_autograph(tf.data.Dataset.from_tensor_slices)).prefetch(0)
 
 
 def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:

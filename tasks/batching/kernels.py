@@ -8,7 +8,7 @@ import numpy as np
 from tasks.core.compiling import compiled
 
 # Where an example goes, where its two parts are among their features' ids,
-# and how many first tokens have no loss.
+# how many first tokens have no loss, and its task.
 EXAMPLE = np.dtype(
     [
         (name, np.int64)
@@ -20,6 +20,7 @@ EXAMPLE = np.dtype(
             "first_length",
             "last_start",
             "unscored",
+            "task",
         )
     ]
 )
@@ -33,12 +34,12 @@ def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     count, features = lengths.shape
     free = np.empty((count, features), np.int64)
     rows = np.empty(count, np.int64)
-    used = 0
+    used = full = 0
     for example in range(count):
-        row = 0
+        row = full
         # The rows that had no room for the last example have none for one at least as long.
         if example and _fits(lengths, example - 1, lengths, example):
-            row = rows[example - 1]
+            row = max(row, rows[example - 1])
         while row < used and not _fits(lengths, example, free, row):
             row += 1
         if row == used:
@@ -47,6 +48,8 @@ def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
         for feature in range(features):
             free[row, feature] -= lengths[example, feature]
         rows[example] = row
+        while full < used and not free[full].any():
+            full += 1
     return rows
 
 
@@ -106,11 +109,13 @@ def lay_out(
         bos_id: what the shifted tokens start with.
         packs: whether examples share rows.
         planes: the rows of `out` for the tokens, shifted tokens, loss weights, causal attention,
-            segment ids and positions; -1 for those that are not wanted.
+            segment ids, positions and tasks; -1 for those that are not wanted.
         out: a flat batch in each row.
     """
-    tokens, shifted, weights, causal, segments, positions = planes
+    tokens, shifted, weights, causal, segments, positions, tasks = planes
     out[:] = 0
+    if tasks >= 0:
+        out[tasks] = -1
     for example in examples:
         at, length, first_length = (
             example["place"] - origin,
@@ -129,6 +134,8 @@ def lay_out(
         if segments >= 0:
             _count(example["segment"], 0, length, out[segments, at:])
             _count(0, 1, length, out[positions, at:])
+        if tasks >= 0:
+            _count(example["task"], 0, length, out[tasks, at:])
     size = out.shape[1]
     if shifted >= 0 and size:
         _copy(out[tokens], size - 1, out[shifted, 1:])

@@ -12,13 +12,17 @@ import seqio
 
 from tasks.batching.arrangement import Arrangement
 from tasks.bridge import seqio_private
-from tasks.core import chunks
+from tasks.core import chunks, spans
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 from tasks.errors import TaskcacheError
 
 # The arrays of slots `start` to `stop`, each with a first axis of rows.
 Slicer = Callable[[int, int], dict[str, np.ndarray]]
 
+TASK_IDS = "task_ids"
+
+_IDS = (pa.large_list(pa.int32()), spans.TYPE)
 _SEQUENCES: dict[type, dict[str, tuple[str, ...]]] = {
     seqio.LMFeatureConverter: {"decoder": ("targets",)},
     seqio.PrefixLMFeatureConverter: {"decoder": ("inputs", "targets")},
@@ -80,12 +84,14 @@ class ModelFeatures:
             [sum(self._kept_lengths(group, names)) for names in self.sequences.values()], axis=1
         )
 
-    def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
+    def build(
+        self, group: Chunk, arrangement: Arrangement, task_ids: np.ndarray | None = None
+    ) -> Slicer:
         """Each batch is written when it is asked for,
         into memory that is still in the processor's cache.
         """
         sides = [
-            self._sequence(group, arrangement, index, *item)
+            self._sequence(group, arrangement, task_ids, index, *item)
             for index, item in enumerate(self.sequences.items())
         ]
         return lambda start, stop: {
@@ -101,15 +107,13 @@ class ModelFeatures:
         return kept
 
     def _lengths(self, group: Chunk, name: str) -> np.ndarray:
-        if name not in group.schema.names or group.schema.field(name).type != pa.large_list(
-            pa.int32()
-        ):
+        if name not in group.schema.names or group.schema.field(name).type not in _IDS:
             present = [name for name in group.schema.names if name.isprintable()]
             raise TaskcacheError(
                 f"The feature converter needs '{name}' as a sequence of int32; examples have"
                 f" {present}."
             )
-        lengths = np.diff(group.column(name).offsets.to_numpy())
+        lengths = chunks.lengths(group.column(name))
         if self.checks_lengths and lengths.max() > self.limits[name]:
             raise TaskcacheError(
                 f"An example's '{name}' has {lengths.max()} tokens, over its length of"
@@ -118,7 +122,13 @@ class ModelFeatures:
         return lengths
 
     def _sequence(
-        self, group: Chunk, arrangement: Arrangement, index: int, side: str, names: tuple[str, ...]
+        self,
+        group: Chunk,
+        arrangement: Arrangement,
+        task_ids: np.ndarray | None,
+        index: int,
+        side: str,
+        names: tuple[str, ...],
     ) -> Slicer:
         from tasks.batching import kernels
 
@@ -127,7 +137,7 @@ class ModelFeatures:
             arrangement.examples,
             arrangement.bounds,
         )
-        origins = chunks.offsets_of(widths * arrangement.heights)
+        origins = offsets_of(widths * arrangement.heights)
         slot = np.repeat(np.arange(len(arrangement)), np.diff(bounds))
         rank = np.arange(len(examples)) - bounds[slot]
         first_ids, first_offsets = chunks.rows(group.column(names[0]))
@@ -137,7 +147,8 @@ class ModelFeatures:
         table["first_start"], table["last_start"] = first_offsets[examples], last_offsets[examples]
         table["first_length"], table["length"], table["segment"] = parts[0], sum(parts), rank + 1
         table["unscored"] = parts[0] * (len(names) > 1 and self.loss_on_targets_only)
-        before = chunks.offsets_of(table["length"])
+        table["task"] = 0 if task_ids is None else task_ids[examples]
+        before = offsets_of(table["length"])
         table["place"] = origins[slot] + (
             before[:-1] - before[bounds[slot]] if self.pack else rank * widths[slot]
         )
@@ -149,10 +160,11 @@ class ModelFeatures:
             "decoder_causal_attention": len(names) > 1,
             f"{side}_segment_ids": self.pack,
             f"{side}_positions": self.pack,
+            TASK_IDS: decodes and task_ids is not None,
         }
         keys = [key for key in is_wanted if is_wanted[key]]
         planes = np.array([keys.index(key) if key in keys else -1 for key in is_wanted])
-        rows = chunks.offsets_of(arrangement.heights)
+        rows = offsets_of(arrangement.heights)
 
         def slicer(start: int, stop: int) -> dict[str, np.ndarray]:
             height, width = rows[stop] - rows[start], widths[start]

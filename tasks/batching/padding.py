@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tasks.batching.arrangement import Arrangement
 from tasks.batching.datasets import concatenated
-from tasks.batching.model_features import Slicer
+from tasks.batching.model_features import TASK_IDS, Slicer
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 
@@ -59,15 +59,16 @@ class PaddedFeatures:
 
     def lengths(self, group: Chunk) -> np.ndarray:
         """For each example, the first length of each feature in `limits`."""
-        columns = [group.column(name).value_lengths().to_numpy() for name in self._limits]
+        columns = [chunks.lengths(group.column(name)) for name in self._limits]
         return np.array(columns, np.int64).reshape(len(columns), group.num_rows).T
 
-    def build(self, group: Chunk, arrangement: Arrangement) -> Slicer:
+    def build(
+        self, group: Chunk, arrangement: Arrangement, task_ids: np.ndarray | None = None
+    ) -> Slicer:
         """Each batch is padded when it is asked for, since its shape depends on its examples."""
-        shown = group.select([name for name in group.schema.names if name.isprintable()])
-        ordered = chunks.take(shown, arrangement.examples)
+        ordered = chunks.take(group, arrangement.examples)
         # A converter's rows have one shape, which a batch of only empty rows must have too.
-        columns = {} if self._with_lengths else chunks.columns_of(shown)
+        columns = {} if self._with_lengths else chunks.columns_of(group)
         lists = {name: each for name, each in columns.items() if pa.types.is_nested(each.type)}
         longest = {
             name: int(column.value_lengths().to_numpy().max()) for name, column in lists.items()
@@ -80,26 +81,39 @@ class PaddedFeatures:
             widths = longest | dict(
                 zip(self._limits, arrangement.widths[start].tolist(), strict=True)
             )
-            return padded(
-                examples, int(arrangement.heights[start:stop].sum()), widths, self._with_lengths
-            )
+            height = int(arrangement.heights[start:stop].sum())
+            arrays = padded(examples, height, widths, self._with_lengths)
+            if task_ids is not None:
+                own = arrangement.examples[arrangement.bounds[start] : arrangement.bounds[stop]]
+                arrays[TASK_IDS] = _for_each_target(task_ids[own], arrays)
+            return arrays
 
         return slicer
+
+
+def _for_each_target(task_ids: np.ndarray, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    height, width = arrays["targets"].shape[:2]
+    is_token = np.arange(width) < arrays["targets_lengths"][:, None]
+    return np.where(is_token, np.resize(task_ids, (height, 1)), -1).astype(np.int32)
 
 
 def joined_rows(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """One batch from the rows of several groups, each of which padded to its own longest."""
     if len(parts) == 1:
         return parts[0]
-    return {name: _stacked([part[name] for part in parts]) for name in parts[0]}
+    return {
+        name: _stacked([part[name] for part in parts], -(name == TASK_IDS)) for name in parts[0]
+    }
 
 
-def _stacked(parts: list[np.ndarray]) -> np.ndarray:
+def _stacked(parts: list[np.ndarray], filler: int) -> np.ndarray:
     if len({part.shape[1:] for part in parts}) == 1:
         return concatenated(parts)
     shape = np.max([part.shape for part in parts], axis=0)
     result = np.full(
-        [sum(map(len, parts)), *shape[1:]], b"" if parts[0].dtype == object else 0, parts[0].dtype
+        [sum(map(len, parts)), *shape[1:]],
+        b"" if parts[0].dtype == object else filler,
+        parts[0].dtype,
     )
     row = 0
     for part in parts:

@@ -17,18 +17,6 @@ _numbers = itertools.count(1)
 _recent: collections.deque[tuple[int, TaskcacheError]] = collections.deque(maxlen=256)
 
 
-class DatasetError(TaskcacheError, tf.errors.InvalidArgumentError):
-    """One of our errors, for a reader of a dataset, who may be catching TensorFlow's."""
-
-    def __init__(self, error: TaskcacheError) -> None:
-        tf.errors.InvalidArgumentError.__init__(self, None, None, str(error))
-        self.__dict__.update(error.__dict__)
-        self._error = error
-
-    def __reduce__(self) -> tuple[type, tuple[TaskcacheError]]:
-        return DatasetError, (self._error,)
-
-
 def text_of(error: TaskcacheError) -> str:
     """What to give TensorFlow, so that `original` can find the error again."""
     number = next(_numbers)

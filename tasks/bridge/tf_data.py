@@ -1,10 +1,7 @@
 """Crosses between chunks and tf.data's one example at a time, in both directions."""
 
-import collections
-import json
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +9,7 @@ import seqio
 import tensorflow as tf
 
 from tasks.bridge import callbacks, carried_errors, formatted_tensors
-from tasks.bridge.tf_private import map_inline, reseeding
+from tasks.bridge.tf_private import map_inline, own_seeds
 from tasks.bridge.tf_specs import (
     UnchunkableError,
     checked_features,
@@ -22,34 +19,17 @@ from tasks.bridge.tf_specs import (
 )
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 from tasks.errors import TaskcacheError
 
 # tf.data batches by count, so this bounds the memory that very long examples take.
 _EXAMPLES_PER_BATCH = 256
-# Each call from tf.data into Python takes about a millisecond,
-# and a checkpoint holds what it fetched.
-_EXAMPLES_PER_CALL, _BYTES_PER_CALL, _TAKES_PER_CALL = 4096, 2 << 20, 8
 # Not for parallelism: with many calls queued, a map does not wake a thread for each example.
 CALLS_IN_FLIGHT = 128
 _SHAPE = "\0shape"
 
 # AutoGraph would parse the source of each of these small functions, to no purpose.
 without_autograph = tf.autograph.experimental.do_not_convert
-
-
-class Stream(Protocol):
-    """Chunks in a fixed order, from a place that can be saved."""
-
-    def take(self, limit: int) -> Chunk | None:
-        """At least one and at most `limit` examples, or None at the end."""
-
-    def state(self) -> Any:
-        """JSON from which a new stream goes on with the next example."""
-
-
-def drain(stream: Stream) -> Iterator[Chunk]:
-    """The rest of a stream."""
-    return iter(lambda: stream.take(1 << 62), None)
 
 
 def to_chunks(dataset: tf.data.Dataset) -> Iterator[Chunk]:
@@ -96,17 +76,18 @@ class Traced:
     ) -> None:
         # A step may read its input more than once, and already while it is applied.
         self._held = held = [first]
-        kinds = _dtypes(first.schema)
+        kinds = dtypes_of(first.schema)
         fetch = without_autograph(
             lambda _: tuple(
-                callbacks.numpy_function(lambda: _arrays(held[0]), [], kinds, stateful=True)
+                callbacks.numpy_function(lambda: arrays_of(held[0]), [], kinds, stateful=True)
             )
         )
-        examples = _examples(tf.data.Dataset.range(1).map(fetch), first.schema)
-        with reseeding(seed) as random_ops:
+        examples = examples_of(tf.data.Dataset.range(1).map(fetch), first.schema)
+        with own_seeds(seed, for_unseeded_ops=0) as noise:
             dataset = steps(examples)
-        self.repeats_noise = bool(random_ops)
-        self.element_spec, self._read = dataset.element_spec, _reader(on_own_threads(dataset))
+        self.repeats_noise = bool(noise)
+        self.element_spec = dataset.element_spec
+        self._read = _reader(on_own_threads(dataset, in_order=self.repeats_noise))
 
     def __call__(self, chunk: Chunk) -> list[Chunk]:
         self._held[:] = [chunk]
@@ -118,73 +99,16 @@ class Traced:
 
 def from_chunk(chunk: Chunk) -> tf.data.Dataset:
     """A dataset of one chunk's examples."""
-    return _examples(tf.data.Dataset.from_tensors(tuple(_arrays(chunk))), chunk.schema)
+    return examples_of(tf.data.Dataset.from_tensors(tuple(arrays_of(chunk))), chunk.schema)
 
 
 def from_chunks(read: Callable[[], Iterator[Chunk]], schema: pa.Schema) -> tf.data.Dataset:
     """A dataset of the examples that `read()` yields. It cannot be checkpointed."""
-    signature = tuple(tf.TensorSpec(None, dtype) for dtype in _dtypes(schema))
+    signature = tuple(tf.TensorSpec(None, dtype) for dtype in dtypes_of(schema))
     source = callbacks.from_generator(
-        lambda: (tuple(_arrays(chunk)) for chunk in read()), signature
+        lambda: (tuple(arrays_of(chunk)) for chunk in read()), signature
     )
-    return _examples(source, schema)
-
-
-def from_stream(
-    open_stream: Callable[[int, Any], Stream], schema: pa.Schema, seed: int | None, reseeds: bool
-) -> tf.data.Dataset:
-    """A dataset of a stream's examples, which `tf.train.Checkpoint` can save.
-
-    tf.data holds only the stream's state, as a string, and each step is a pure function of it.
-    `open_stream(seed, state)` gets None for the start. With `reseeds`, as with `Dataset.shuffle`,
-    each pass over the dataset gets a new seed, and `seed` fixes the series. Without, all passes
-    are equal: evaluation reads a dataset twice, and pairs the examples.
-    """
-    # Streams left open by the last steps, so that the next step need not open one again.
-    live: collections.OrderedDict[tuple[int, bytes], Stream] = collections.OrderedDict()
-    end = [b"null", b"", False, *_arrays(chunks.empty(schema))]
-
-    def step(stream_seed: np.ndarray, state: bytes) -> list[Any]:
-        stream = live.pop((int(stream_seed), state), None) or open_stream(
-            int(stream_seed), json.loads(state)
-        )
-        chunk = _take_some(stream)
-        if chunk is None:
-            return [state, *end[1:]]
-        state = json.dumps(stream.state()).encode()
-        live[int(stream_seed), state] = stream
-        while len(live) > 4:
-            live.popitem(last=False)
-        return [state, b"", True, *_arrays(chunk.select(schema.names))]
-
-    def step_or_error(stream_seed: np.ndarray, state: bytes) -> list[Any]:
-        """Returned and not raised, an error reaches the user without TensorFlow's tracebacks."""
-        try:
-            return step(stream_seed, state)
-        except TaskcacheError as error:
-            return [state, carried_errors.text_of(error).encode(errors="replace"), *end[2:]]
-
-    def advance(saved: tuple[tf.Tensor, tf.Tensor], first_seed: tf.Tensor) -> tuple[Any, Any]:
-        stream_seed = tf.where(saved[0] < 0, first_seed, saved[0])
-        kinds = [tf.string, tf.string, tf.bool, *_dtypes(schema)]
-        arguments = [stream_seed, saved[1]]
-        state, error, more, *arrays = callbacks.numpy_function(
-            step_or_error, arguments, kinds, end=end
-        )
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=error == "", data=[error])]):
-            more = tf.identity(more)
-        return (stream_seed, tf.reshape(state, [])), (tf.reshape(more, []), *arrays)
-
-    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=reseeds)
-    steps = seeds.scan((tf.constant(-1, tf.int64), "null"), without_autograph(advance)).take_while(
-        without_autograph(lambda more, *_: more)
-    )
-    # Whole chunks are read ahead. The empty buffer keeps tf.data from adding one that
-    # hands over each example.
-    dataset = _examples(steps.prefetch(1), schema, skip=1).prefetch(0)
-    # TensorFlow keeps `step` for the life of the process; it must not keep open files with it.
-    weakref.finalize(dataset, live.clear)
-    return dataset
+    return examples_of(source, schema)
 
 
 def failing_where(
@@ -233,34 +157,17 @@ def map_chunks(
         def call(seed: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
             parts = tf.nest.pack_sequence_as(layout, arrays)
             chunk = pa.record_batch({name: _column(parts[name]) for name in schema.names})
-            return _arrays(function(chunk, int(seed)))
+            return arrays_of(function(chunk, int(seed)))
 
         layout = tf.nest.map_structure(lambda _: 0, batch)
         return tuple(
-            callbacks.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], _dtypes(result))
+            callbacks.numpy_function(call, [seed[0], *tf.nest.flatten(batch)], dtypes_of(result))
         )
 
     mapper = seqio.map_over_dataset(
         without_autograph(apply), num_seeds=1 if seeded else None, num_parallel_calls=2
     )
-    return _examples(mapper(_batches(dataset)), result)
-
-
-def _take_some(stream: Stream) -> Chunk | None:
-    """One call's worth of examples, however large they are and however the stream cuts them."""
-    parts: list[Chunk] = []
-    rows, size, wanted = 0, 1, 8
-    # A stream that gives little at a time may be slow,
-    # and must not hold up its first example for long.
-    while (
-        len(parts) < _TAKES_PER_CALL
-        and wanted > rows // 4
-        and (part := stream.take(wanted)) is not None
-    ):
-        parts.append(part)
-        rows, size = rows + part.num_rows, size + part.nbytes
-        wanted = min(_EXAMPLES_PER_CALL, rows * _BYTES_PER_CALL // size) - rows
-    return chunks.concat(parts) if parts else None
+    return examples_of(mapper(_batches(dataset)), result)
 
 
 def _batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -319,11 +226,12 @@ def _reshaped(name: str, flat: pa.Array, shapes: list[list[int]]) -> pa.Array:
                 f"Feature '{name}' has the shape {shapes[0]} in one example and {shape} in another."
                 " Only its first dimension may vary: pad it, or make it a tf.RaggedTensor."
             )
-    levels = [chunks.offsets_of([shape[0] for shape in shapes])] if shapes[0] else []
+    levels = [offsets_of([shape[0] for shape in shapes])] if shapes[0] else []
     return chunks.nest(flat.flatten(), levels, shapes[0][1:])
 
 
-def _arrays(chunk: Chunk) -> list[np.ndarray]:
+def arrays_of(chunk: Chunk) -> list[np.ndarray]:
+    """A chunk as it crosses into TensorFlow: each column's values, and then its offsets."""
     arrays = []
     for column in chunk.columns:
         values, levels = chunks.unnest(column)
@@ -331,7 +239,8 @@ def _arrays(chunk: Chunk) -> list[np.ndarray]:
     return arrays
 
 
-def _dtypes(schema: pa.Schema) -> list[tf.DType]:
+def dtypes_of(schema: pa.Schema) -> list[tf.DType]:
+    """The types of `arrays_of` a chunk."""
     dtypes = []
     for field in schema:
         shape, leaf = chunks.shape_of(field.type)
@@ -339,8 +248,8 @@ def _dtypes(schema: pa.Schema) -> list[tf.DType]:
     return dtypes
 
 
-def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -> tf.data.Dataset:
-    """Cuts a dataset of `_arrays` into examples,
+def examples_of(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -> tf.data.Dataset:
+    """Cuts a dataset of `arrays_of` into examples,
     ignoring the first `skip` parts of each element.
     """
 
@@ -375,10 +284,11 @@ def _examples(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -
     return chunk_arrays.flat_map(without_autograph(unbatch))
 
 
-def on_own_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """For a dataset that is read from within another,
-    whose step may be holding tf.data's only thread.
+def on_own_threads(dataset: tf.data.Dataset, in_order: bool = False) -> tf.data.Dataset:
+    """For a dataset that is read from within another, whose step may hold tf.data's only thread.
+
+    With `in_order`, examples reach each op one after another, and so get the same random numbers.
     """
     options = tf.data.Options()
-    options.threading.private_threadpool_size = 0  # As many as there are cores.
+    options.threading.private_threadpool_size = 1 if in_order else 0  # 0 is one for each core.
     return dataset.with_options(options)

@@ -4,17 +4,17 @@ pyproject.toml holds the versions that these are true of.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks, ops
-from tensorflow.python.ops import gen_dataset_ops
+from tensorflow.python.data.ops import dataset_ops, map_op
+from tensorflow.python.framework import random_seed
 
-from tasks.bridge import carried_errors
+_MOST_SEED = 2**31 - 1
 
 
 def map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
@@ -84,29 +84,53 @@ class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
         return self._input_dataset.map(map_func, calls, *args, **kwargs)
 
 
+@dataclasses.dataclass
+class _Seeds:
+    graph_seed: int
+    for_unseeded_ops: int | None
+    counter: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    noise: list[object] = dataclasses.field(default_factory=list)
+
+
+_seeds: contextvars.ContextVar[_Seeds | None] = contextvars.ContextVar("seeds", default=None)
+_stock_get_seed = random_seed.get_seed
+
+
 @contextlib.contextmanager
-def reseeding(seed: int) -> Iterator[list[str]]:
-    """Mixes `seed` into the random ops with fixed seeds that this thread traces,
-    and lists their names.
+def own_seeds(
+    graph_seed: int = random_seed.DEFAULT_GRAPH_SEED, for_unseeded_ops: int | None = None
+) -> Iterator[list[object]]:
+    """Within this, `tf.random.set_seed` has no effect on the random ops that this thread makes.
 
-    After `tf.random.set_seed`, such an op starts over with the same numbers in each new iterator.
+    Setting that seed and putting it back would restart the user's own random numbers.
+
+    Args:
+        graph_seed: takes its place. By default, an op is seeded as if it had never been called.
+        for_unseeded_ops: seeds the ops that have no seed. None leaves them to TensorFlow.
+
+    Yields:
+        A list that gets an item for each op that will draw the same in each new iterator.
     """
-    names: list[str] = []
-
-    def reseed(
-        kind: str, inputs: Any, attrs: Any, outputs: Sequence[Any], op_name: str, graph: Any = None
-    ) -> None:
-        if graph is not None and outputs and "seed2" in attrs[::2] and _is_traced_anew(graph):
-            op = outputs[0].op
-            if op.get_attr("seed") or op.get_attr("seed2"):
-                op._set_attr("seed", tf.compat.v1.AttrValue(i=op.get_attr("seed") ^ seed))
-                names.append(op_name)
-
-    op_callbacks.add_op_callback(reseed)
+    random_seed.get_seed = _get_seed
+    token = _seeds.set(seeds := _Seeds(graph_seed, for_unseeded_ops))
     try:
-        yield names
+        yield seeds.noise
     finally:
-        op_callbacks.remove_op_callback(reseed)
+        _seeds.reset(token)
+
+
+def _get_seed(op_seed: Any) -> tuple[Any, Any]:
+    seeds, is_eager = _seeds.get(), tf.executing_eagerly()
+    if seeds is None or not _is_traced_anew(tf.compat.v1.get_default_graph()):
+        return _stock_get_seed(op_seed)
+    if op_seed is None:
+        if seeds.for_unseeded_ops is None:
+            return _stock_get_seed(None)
+        # A source may take its splits from one shuffled dataset, which must be the same for each.
+        op_seed = next(seeds.counter) + (0 if is_eager else seeds.for_unseeded_ops)
+    if not is_eager:
+        seeds.noise.append(op_seed)
+    return seeds.graph_seed % _MOST_SEED or 1, op_seed % _MOST_SEED
 
 
 def _is_traced_anew(graph: tf.Graph) -> bool:
@@ -117,60 +141,3 @@ def _is_traced_anew(graph: tf.Graph) -> bool:
         return True
     is_part = graph.is_control_flow_graph or graph.name.startswith("Dataset_")
     return is_part and _is_traced_anew(graph.outer_graph)
-
-
-def quick_in_python(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The same dataset. If it holds dicts of dense tensors,
-    a Python loop over it takes a third of the time.
-
-    TensorFlow's iterators walk the element's structure for each element, which costs more than
-    making it.
-    """
-    spec = dataset.element_spec
-    if type(spec) is dict and all(type(part) is tf.TensorSpec for part in spec.values()):
-        return _DictDataset(dataset, dataset._variant_tensor)
-    return dataset
-
-
-class _DictDataset(dataset_ops.UnaryUnchangedStructureDataset):
-    def __iter__(self) -> iterator_ops.OwnedIterator:
-        if not tf.executing_eagerly():
-            return super().__iter__()
-        with ops.colocate_with(self._variant_tensor):
-            return _DictIterator(self)
-
-    def as_numpy_iterator(self) -> dataset_ops.NumpyIterator:
-        return _NumpyIterator(self) if tf.executing_eagerly() else super().as_numpy_iterator()
-
-
-class _DictIterator(iterator_ops.OwnedIterator):
-    def __init__(self, dataset: _DictDataset) -> None:
-        super().__init__(dataset)
-        spec = dataset.element_spec
-        self._places = [(name, sorted(spec).index(name)) for name in spec]
-        self._types = [kind.as_datatype_enum for kind in self._flat_output_types]
-        self._shapes = [
-            None if shape.rank is None else shape.as_list() for shape in self._flat_output_shapes
-        ]
-
-    def _next_internal(self) -> Any:
-        if not tf.executing_eagerly() or context.is_async():
-            return super()._next_internal()
-        try:
-            tensors = gen_dataset_ops.iterator_get_next(
-                self._iterator_resource, self._types, self._shapes
-            )
-        except tf.errors.InvalidArgumentError as wrapped:
-            if error := carried_errors.original(wrapped):
-                raise carried_errors.DatasetError(error) from None
-            raise
-        return {name: tensors[place] for name, place in self._places}
-
-
-class _NumpyIterator(dataset_ops.NumpyIterator):
-    def __next__(self) -> dict[str, Any]:
-        example = {name: tensor._numpy() for name, tensor in next(self._iterator).items()}
-        for value in example.values():
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False  # It shares the tensor's memory.
-        return example

@@ -1,8 +1,6 @@
 """One build of a task, as our tool wrote it: every file is checked against its manifest."""
 
-import bisect
 import functools
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -14,16 +12,17 @@ from zlib_ng import zlib_ng
 from tasks.cache import index, layout, storage
 from tasks.cache.decoding import Messages
 from tasks.cache.folder import Cache
-from tasks.cache.index import Index, Origin
+from tasks.cache.index import Index
 from tasks.cache.manifest import Manifest, Segment, id_of
 from tasks.core import chunks
-from tasks.core.splits import is_training
 
 _Bytes = TypeVar("_Bytes", bytes, memoryview)
 
 
 class Build(Cache):
     """Its files are read when they are first needed."""
+
+    has_rows = True
 
     def __init__(self, root: str, task: str, id: str) -> None:
         super().__init__(root, task)
@@ -66,7 +65,7 @@ class Build(Cache):
         return json.loads(self._read(path, self.manifest.splits[split].info_crc32))
 
     def index(self, split: str) -> Index:
-        """A training split's segments are interleaved. Other splits keep the source's order."""
+        """The blocks of one segment after another."""
         if split not in self._indexes:
             segments = self.manifest.splits[split].segments
             files = (
@@ -74,7 +73,7 @@ class Build(Cache):
             )
             shard_counts = [len(segment.shard_bytes) for segment in segments]
             indexes = list(map(Index.from_bytes, files))
-            self._indexes[split] = index.joined(indexes, shard_counts, is_training(split))
+            self._indexes[split] = index.joined(indexes, shard_counts)
         return self._indexes[split]
 
     def shards(self, split: str) -> dict[str, int]:
@@ -127,35 +126,20 @@ class Build(Cache):
         """The `index.row_type` of each example in the blocks of these numbers. No shard is read."""
         whole = self.index(split)
         row_type = index.row_type(whole.lengths)
-        by_place = np.lexsort((whole.blocks["offset"], whole.blocks["shard"]))
-        placed = whole.blocks[by_place]
-        before = chunks.offsets_of(placed["examples"])[:-1]
-        first_rows = np.empty_like(before)
-        first_rows[by_place] = before - before[np.searchsorted(placed["shard"], placed["shard"])]
-        shards = self._shards_of(split)
-        ranges = []
-        for block, first_row in zip(
-            whole.blocks[numbers], first_rows[numbers].tolist(), strict=True
-        ):
-            segment, number = shards[block["shard"]]
-            path = self._segment_path(segment, layout.segment_rows_name(number))
-            size = int(block["examples"]) * row_type.itemsize
-            ranges.append((path, first_row * row_type.itemsize, size))
-        return self._read_ranges(ranges, whole.blocks["rows_crc32"][numbers]).view(row_type)
+        blocks = whole.blocks[numbers]
+        path_of = functools.cache(functools.partial(self._rows_path, split))
+        ranges = zip(
+            map(path_of, blocks["shard"].tolist()),
+            (whole.first_rows[numbers] * row_type.itemsize).tolist(),
+            (blocks["examples"] * row_type.itemsize).tolist(),
+            strict=True,
+        )
+        return self._read_ranges(list(ranges), blocks["rows_crc32"]).view(row_type)
 
-    def origins(self, split: str, numbers: np.ndarray) -> list[Origin]:
-        """The origin of each example in the blocks of these numbers."""
-        blocks = self.index(split).blocks[numbers]
-        segments = self.manifest.splits[split].segments
-        ends = list(itertools.accumulate(len(segment.shard_bytes) for segment in segments))
-        pieces_of = functools.cache(lambda number: self._pieces(segments[number]))
-        shards = np.repeat(blocks["shard"], blocks["examples"]).tolist()
-        places = self.rows(split, numbers)[["piece", "line"]].tolist()
-        origins = []
-        for shard, (piece, line) in zip(shards, places, strict=True):
-            file, lines_before = pieces_of(bisect.bisect(ends, shard))[piece]
-            origins.append(Origin(file, lines_before + line if line else None))
-        return origins
+    def pieces(self, segment: Segment) -> list[tuple[str | None, int]]:
+        """For each `piece` of a segment's rows, its file, and how many lines come before it."""
+        path = self._segment_path(segment, layout.SEGMENT_ORIGINS)
+        return [(None, 0), *json.loads(self._read(path, segment.origins_crc32))]
 
     def check_rows(self, split: str) -> None:
         """Reads every example's row, and raises unless all are as they were written."""
@@ -163,11 +147,14 @@ class Build(Cache):
         for numbers in np.array_split(np.arange(count), -(-count // 4096)):
             self.rows(split, numbers)
         for segment in self.manifest.splits[split].segments:
-            self._pieces(segment)
+            self.pieces(segment)
 
-    def _pieces(self, segment: Segment) -> list[tuple[str | None, int]]:
-        path = self._segment_path(segment, layout.SEGMENT_ORIGINS)
-        return [(None, 0), *json.loads(self._read(path, segment.origins_crc32))]
+    def _rows_path(self, split: str, shard: int) -> str:
+        for segment in self.manifest.splits[split].segments:
+            if shard < len(segment.shard_bytes):
+                break
+            shard -= len(segment.shard_bytes)
+        return self._segment_path(segment, layout.segment_rows_name(shard))
 
     def _shards_of(self, split: str) -> list[tuple[Segment, int]]:
         segments = self.manifest.splits[split].segments

@@ -1,7 +1,7 @@
 """Parses serialized `tf.Example`s into a chunk."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from tasks.cache import features
 from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Messages:
     @classmethod
     def of_list(cls, messages: Sequence[bytes]) -> Self:
         """From a string for each example."""
-        offsets = chunks.offsets_of(list(map(len, messages)))
+        offsets = offsets_of(list(map(len, messages)))
         return cls(
             np.frombuffer(bytearray().join(messages), np.uint8),
             np.stack([offsets[:-1], offsets[1:]], axis=1),
@@ -47,7 +48,7 @@ class Parser:
         self,
         info: Mapping[str, Any],
         mismatch: Callable[[str], Exception],
-        without: Sequence[str] = (),
+        without: Collection[str] = (),
     ) -> None:
         """`mismatch` makes the error for a feature that the records do not hold as described."""
         stored = {
@@ -88,7 +89,7 @@ class Parser:
             if size is None:
                 level -= 1
                 lengths, bounds = _values(messages, features.lengths_key(name, level), pa.int64())
-                levels.insert(0, chunks.offsets_of(lengths.to_numpy()))
+                levels.insert(0, offsets_of(lengths.to_numpy()))
             else:
                 bounds = bounds // size
                 levels.insert(0, np.arange(bounds[-1] + 1) * size)
@@ -103,7 +104,7 @@ def _values(messages: Messages, key: str, leaf: pa.DataType) -> tuple[pa.Array, 
     spans, bounds = wire.feature_spans(
         messages.data, messages.spans, np.frombuffer(key.encode(), np.uint8), kind
     )
-    offsets = chunks.offsets_of(spans[:, 1] - spans[:, 0])
+    offsets = offsets_of(spans[:, 1] - spans[:, 0])
     if kind == INT64_LIST:
         numbers = chunks.allocate(offsets[-1], np.int64 if leaf == pa.int64() else np.int32)
         offsets = wire.decode_varints(messages.data, spans, numbers)

@@ -15,6 +15,7 @@ from tasks.cache import features
 from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 
 _TABLE_BITS = 18
 
@@ -82,7 +83,7 @@ def _varints(values: np.ndarray) -> pa.Array:
         return _any_varints(values)
     # Token ids. Each is written as a whole word, whose unused end the next one overwrites.
     words = _small_varints().take(values)
-    offsets = chunks.offsets_of(words.view(np.uint8)[3::4])
+    offsets = offsets_of(words.view(np.uint8)[3::4])
     data = np.empty(offsets[-1] + 3, np.uint8)
     np.ndarray(offsets[-1], "<u4", data, strides=1)[offsets[:-1]] = words
     return chunks.from_text_bytes(data, offsets)
@@ -111,7 +112,7 @@ def _any_varints(values: np.ndarray) -> pa.Array:
         rest = unsigned >> np.uint64(7 * place)
         digits[:, place] = (rest & np.uint64(0x7F)) | (rest > 0x7F) * np.uint64(0x80)
         used[:, place] = (rest > 0) | (place == 0)
-    return chunks.from_text_bytes(digits[used], chunks.offsets_of(used.sum(axis=1)))
+    return chunks.from_text_bytes(digits[used], offsets_of(used.sum(axis=1)))
 
 
 def _framed(messages: pa.Array) -> pa.Array:
@@ -122,9 +123,14 @@ def _framed(messages: pa.Array) -> pa.Array:
     return chunks.joined([headers.take(which), messages, _checksums(messages)])
 
 
+def masked_crcs(strings: list[bytes]) -> np.ndarray:
+    """The checksum that a TFRecord has after each of these."""
+    crc = np.fromiter(map(google_crc32c.value, strings), np.uint32, len(strings))
+    return (((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)).astype("<u4")
+
+
 def _checksums(column: pa.Array) -> pa.Array:
-    crc = np.fromiter(map(google_crc32c.value, column.to_pylist()), np.uint32, len(column))
-    return _fixed_width((((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)).astype("<u4"))
+    return _fixed_width(masked_crcs(column.to_pylist()))
 
 
 def _fixed_width(numbers: np.ndarray) -> pa.Array:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -65,7 +65,7 @@ class Cache:
                 raise self.damaged(self.path(name), "is missing")
         return {self.path(name): sizes[name] for name in names}
 
-    def parser(self, split: str, without: Sequence[str] = ()) -> Parser:
+    def parser(self, split: str, without: Collection[str] = ()) -> Parser:
         """What makes chunks of a split's messages, leaving out the features in `without`."""
 
         def mismatch(feature: str) -> TaskcacheError:

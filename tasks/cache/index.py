@@ -5,11 +5,14 @@ by the block.
 """
 
 import dataclasses
+import functools
 import io
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
+
+from tasks.core.ranges import offsets_of
 
 # A block is a run of whole records in one shard: the unit that is read, checked and shuffled.
 BLOCK = np.dtype(
@@ -23,13 +26,6 @@ BLOCK = np.dtype(
     ]
 )
 LENGTH = "lengths:"
-
-
-class Origin(NamedTuple):
-    """Where an example came from. A step that filters or joins examples in tf.data hides it."""
-
-    file: str | None
-    line: int | None  # Or the row, counted from 1.
 
 
 def row_type(features: Iterable[str]) -> np.dtype:
@@ -49,6 +45,12 @@ class Index:
     blocks: np.ndarray  # Of BLOCK.
     lengths: dict[str, np.ndarray]  # By feature: rows of (length in ids, examples of that length).
 
+    @functools.cached_property
+    def first_rows(self) -> np.ndarray:
+        """For each block, how many examples of its shard come before it."""
+        before, shards = offsets_of(self.blocks["examples"])[:-1], self.blocks["shard"]
+        return before - before[np.searchsorted(shards, shards)]
+
     def to_bytes(self) -> bytes:
         """The content of the index's file."""
         file = io.BytesIO()
@@ -64,27 +66,16 @@ class Index:
         return cls(blocks, {name.removeprefix(LENGTH): array for name, array in arrays.items()})
 
 
-def joined(indexes: Sequence[Index], shard_counts: Sequence[int], interleave: bool) -> Index:
-    """The index of a split, from those of its segments. Shards are numbered through all.
-
-    With `interleave`, each segment's blocks are spread evenly over the whole.
-    """
+def joined(indexes: Sequence[Index], shard_counts: Sequence[int]) -> Index:
+    """The index of a split, from those of its segments. Shards are numbered through all."""
     blocks = np.concatenate([index.blocks for index in indexes])
     first_shards = np.cumsum([0, *shard_counts[:-1]], dtype=np.uint32)
     blocks["shard"] += np.repeat(first_shards, [len(index.blocks) for index in indexes])
-    if interleave:
-        middles = np.concatenate([_middles(index.blocks["examples"]) for index in indexes])
-        blocks = blocks[np.argsort(middles, kind="stable")]
     lengths = {
         name: _summed(np.concatenate([index.lengths[name] for index in indexes]))
         for name in indexes[0].lengths
     }
     return Index(blocks, lengths)
-
-
-def _middles(sizes: np.ndarray) -> np.ndarray:
-    """How far through the whole, from 0 to 1, the middle of each part lies."""
-    return (np.cumsum(sizes) - sizes / 2) / sizes.sum()
 
 
 def _summed(histogram: np.ndarray) -> np.ndarray:

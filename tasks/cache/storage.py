@@ -58,17 +58,22 @@ def read_ranges(buffer: np.ndarray, ranges: Sequence[tuple[str, int, int]]) -> l
         (buffer[at : at + size], path, start)
         for at, (path, start, size) in zip(starts, ranges, strict=False)
     ]
-    if len(ranges) < 2 or not is_url(ranges[0][0]):
-        return list(itertools.starmap(_read_into, requests))
+    if not ranges or not is_url(ranges[0][0]):
+        return _read_from_disk(requests)
     with concurrent.futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        return list(pool.map(lambda request: _read_into(*request), requests))
+        return list(pool.map(lambda request: _download(*request), requests))
 
 
-def _read_into(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
-    if not is_url(path):
-        with _explained("read", path), open(path, "rb") as file:
-            file.seek(start)
-            return buffer[: file.readinto(buffer.data)]
+def _read_from_disk(requests: list[tuple[np.ndarray, str, int]]) -> list[np.ndarray]:
+    parts = []
+    for path, of_file in itertools.groupby(requests, lambda request: request[1]):
+        with _explained("read", path), open(path, "rb", buffering=0) as file:
+            for buffer, _, start in of_file:
+                parts.append(buffer[: os.preadv(file.fileno(), [buffer.data], start)])
+    return parts
+
+
+def _download(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
     if not len(buffer):
         return buffer
     end = start + len(buffer)

@@ -7,8 +7,12 @@ byte. A column's type says what the feature is:
     large_list<T>                          a tensor with any first dimension
     large_list<fixed_size_list<T, 3>>      a tensor of shape [None, 3]
     large_list<large_list<T>>              a ragged tensor
+    spans.TYPE                             token ids that have not been fetched
+
+A column whose name is not printable is ours, and no feature.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -16,10 +20,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tasks.core import spans
+from tasks.core.ranges import offsets_of
 from tasks.errors import TaskcacheError
 
 Chunk: TypeAlias = pa.RecordBatch
 TEXT = pa.large_binary()
+NOTHING: Chunk = pa.record_batch({})  # No examples, of unknown features.
 
 
 def shape_of(kind: pa.DataType) -> tuple[list[int | None], pa.DataType]:
@@ -33,14 +40,40 @@ def shape_of(kind: pa.DataType) -> tuple[list[int | None], pa.DataType]:
 
 def is_tokens(kind: pa.DataType) -> bool:
     """Whether each example holds a flat sequence of integers."""
-    return pa.types.is_large_list(kind) and pa.types.is_integer(kind.value_type)
+    is_list = pa.types.is_large_list(kind)
+    return is_list and (pa.types.is_integer(kind.value_type) or kind == spans.TYPE)
 
 
-def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
-    """Where each row starts, and where the last one ends."""
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
+def token_offsets(column: pa.Array) -> np.ndarray:
+    """Where each row of a column of lists starts among all its items, and where the last ends."""
+    if column.type == spans.TYPE:
+        return spans.token_offsets(column)
+    offsets = column.offsets.to_numpy()
+    return offsets - offsets[0]
+
+
+def lengths(column: pa.Array) -> np.ndarray:
+    """The first dimension of each example in a column of lists."""
+    return np.diff(token_offsets(column))
+
+
+def sizes(chunk: Chunk) -> np.ndarray:
+    """About how many tokens each example comes to: its numbers, and a quarter of its text's bytes.
+
+    Orders go by this, and not by `nbytes`, which may change with Arrow's release.
+    """
+    quarters = np.zeros(chunk.num_rows, np.int64)
+    for column in features_of(chunk).columns:
+        if is_tokens(column.type):
+            quarters += 4 * lengths(column)
+            continue
+        values, levels = unnest(column)
+        bounds = np.arange(chunk.num_rows + 1)
+        for offsets in levels:
+            bounds = offsets[bounds]
+        bounds = bounds * math.prod(filter(None, shape_of(column.type)[0]))
+        quarters += np.diff(text_bytes(values)[1][bounds] if values.type == TEXT else 4 * bounds)
+    return np.maximum(quarters // 4, 1)
 
 
 def allocate(count: int, dtype: type[np.generic]) -> np.ndarray:
@@ -53,6 +86,8 @@ def allocate(count: int, dtype: type[np.generic]) -> np.ndarray:
 
 def unnest(column: pa.Array) -> tuple[pa.Array, list[np.ndarray]]:
     """A column's values in one flat array, and the offsets of each dimension that varies."""
+    if column.type == spans.TYPE:
+        raise spans.NeedsTokensError
     levels = []
     while pa.types.is_nested(column.type):
         if pa.types.is_large_list(column.type):
@@ -128,6 +163,8 @@ def grouped(column: pa.Array, bounds: np.ndarray) -> pa.Array:
 
 def appended(column: pa.Array, value: int) -> pa.Array:
     """A column of tokens with one more in each row."""
+    if column.type == spans.TYPE:
+        return spans.appended(column, value)
     return _as_strings(
         column, lambda strings, dtype: joined([strings, dtype.type(value).tobytes()])
     )
@@ -135,7 +172,10 @@ def appended(column: pa.Array, value: int) -> pa.Array:
 
 def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:
     """A column of lists with the first `counts[i]` items of each."""
-    runs = np.stack([counts, np.diff(column.offsets.to_numpy()) - counts], axis=1).ravel()
+    if column.type == spans.TYPE:
+        starts = token_offsets(column)[:-1]
+        return spans.cut(column, starts, starts + counts)
+    runs = np.stack([counts, lengths(column) - counts], axis=1).ravel()
     is_head = np.tile([True, False], len(counts))
     if not is_tokens(column.type):
         return pa.LargeListArray.from_arrays(
@@ -145,18 +185,24 @@ def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:
     return _as_strings(halves, lambda strings, _: strings.filter(is_head))
 
 
+def recut(column: pa.Array, offsets: np.ndarray) -> pa.Array:
+    """All tokens of a column, one after another, cut into rows at these offsets."""
+    if column.type == spans.TYPE:
+        return spans.cut(column, offsets[:-1], offsets[1:])
+    return from_rows(rows(column)[0], offsets)
+
+
 def take(chunk: Chunk, indexes: np.ndarray) -> Chunk:
     """`chunk.take`, several times faster on tokens."""
-    if len(indexes) < 16:
-        return chunk.take(indexes)
-
-    def taken(column: pa.Array) -> pa.Array:
-        if is_tokens(column.type):
-            return _as_strings(column, lambda strings, _: strings.take(indexes))
-        return column.take(indexes)
-
-    columns = list(map(taken, chunk.columns))
+    columns = [take_from_column(column, indexes) for column in chunk.columns]
     return pa.record_batch(columns, schema=chunk.schema)
+
+
+def take_from_column(column: pa.Array, indexes: np.ndarray) -> pa.Array:
+    """`take` for one column."""
+    if len(indexes) >= 16 and is_tokens(column.type) and column.type != spans.TYPE:
+        return _as_strings(column, lambda strings, _: strings.take(indexes))
+    return column.take(indexes)
 
 
 def _as_strings(column: pa.Array, edit: Callable[[pa.Array, np.dtype], pa.Array]) -> pa.Array:
@@ -179,6 +225,11 @@ def count_per_row(mask: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 def columns_of(chunk: Chunk) -> dict[str, pa.Array]:
     """The chunk's columns by name."""
     return dict(zip(chunk.schema.names, chunk.columns, strict=True))
+
+
+def features_of(chunk: Chunk) -> Chunk:
+    """The chunk without the columns that are ours."""
+    return chunk.select([name for name in chunk.schema.names if name.isprintable()])
 
 
 def with_columns(chunk: Chunk, columns: Mapping[str, pa.Array]) -> Chunk:

@@ -5,7 +5,6 @@ positions and rebuilt caches need that, so this is SplitMix64 over a counter.
 """
 
 import hashlib
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,13 +26,8 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 def keys(count: int, *labels: Label) -> np.ndarray:
     """`count` distinct uint64, spread evenly."""
-    return _keys(count, np.uint64(seed_of(*labels)))
-
-
-def _keys(count: int, seeds: np.ndarray | np.uint64) -> np.ndarray:
-    return scramble(
-        np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + seeds
-    )
+    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return scramble(steps + np.uint64(seed_of(*labels)))
 
 
 def uniform(count: int, *labels: Label) -> np.ndarray:
@@ -44,8 +38,3 @@ def uniform(count: int, *labels: Label) -> np.ndarray:
 def permutation(count: int, *labels: Label) -> np.ndarray:
     """The numbers below `count`, shuffled."""
     return np.argsort(keys(count, *labels)) if count > 1 else np.arange(count)
-
-
-def permutations(count: int, seeds: Sequence[int]) -> np.ndarray:
-    """A row for each `seed_of(*labels)`, which is the `permutation` of those labels."""
-    return np.argsort(_keys(count, np.array(seeds, np.uint64)[:, None]))

@@ -12,15 +12,14 @@ import tensorflow as tf
 
 from tasks.bridge import descriptions, seqio_private
 from tasks.bridge.descriptions import MixtureDescription, TaskOrMixture, describe, members_of
-from tasks.bridge.tf_private import quick_in_python
 from tasks.core.definition import Definition
 from tasks.errors import TaskcacheError, suggestion
-from tasks.mixing import features, rates, tree
+from tasks.mixing import datasets, features, rates, tree
+from tasks.mixing.mix import Mix
 from tasks.mixing.plan import Planner
-from tasks.mixing.stream import Mix
 from tasks.preprocessors.steps import function_and_keywords
 from tasks.preprocessors.tokens import PRETOKENIZED
-from tasks.reading.pipeline import Request
+from tasks.reading.request import Request
 from tasks.vocabularies import markers
 
 Member: TypeAlias = str | TaskOrMixture
@@ -211,7 +210,7 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
         )
         mix = Mix(self.name, Planner(request).plan(describe(self)), request, self.stop_on_empty)
         markers.warn_if_zero_is_a_token(mix.features)
-        return quick_in_python(mix.dataset(None if seed is None else int(seed), self.sample_fn))
+        return datasets.mixed(mix, None if seed is None else int(seed), self.sample_fn)
 
 
 class Phases(Mixture):

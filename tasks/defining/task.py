@@ -13,7 +13,6 @@ import tensorflow as tf
 from tasks import vocabularies
 from tasks.bridge import seqio_private
 from tasks.bridge.descriptions import TaskDescription, describe, describe_seqio_task
-from tasks.bridge.tf_private import quick_in_python
 from tasks.cache import stats
 from tasks.cache.folder import Cache
 from tasks.core.definition import Definition
@@ -23,7 +22,8 @@ from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.preprocessors import tokens
 from tasks.preprocessors.steps import Preprocessor, function_and_keywords
 from tasks.reading import finding
-from tasks.reading.pipeline import Pipeline, Request
+from tasks.reading.pipeline import Pipeline
+from tasks.reading.request import Request
 from tasks.sources.base import FileSource
 from tasks.sources.tfds import Tfds
 from tasks.vocabularies import markers
@@ -168,7 +168,7 @@ class Task(Definition, seqio.Task):
         markers.warn_if_zero_is_a_token(self.output_features)
         pipeline = Pipeline(describe(self), request, from_task=True)
         dataset = pipeline.dataset(None if seed is None else int(seed))
-        return quick_in_python(dataset if pipeline.schema else dataset.prefetch(tf.data.AUTOTUNE))
+        return dataset if pipeline.route.schema else dataset.prefetch(tf.data.AUTOTUNE)
 
 
 @describe.register

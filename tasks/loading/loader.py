@@ -1,13 +1,12 @@
 """NumPy batches from any task or mixture, with exact resume."""
 
 import copy
-import dataclasses
-import functools
 import itertools
+import numbers
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -15,60 +14,38 @@ import seqio
 import tensorflow as tf
 from absl import logging
 
-from tasks.batching import converters
 from tasks.batching.datasets import Batch, from_batches
-from tasks.batching.groups import Batcher, Group, Position, prefetched
-from tasks.batching.model_features import ModelFeatures
-from tasks.batching.padding import PaddedFeatures, joined_rows
-from tasks.bridge import seqio_private
-from tasks.bridge.descriptions import (
-    Description,
-    MixtureDescription,
-    TaskDescription,
-    TaskOrMixture,
-    describe,
-)
+from tasks.batching.feed import Feed, Progress, Step
+from tasks.batching.groups import COUNTS, Origin
+from tasks.bridge.descriptions import TaskOrMixture, describe
 from tasks.defining import registry
 from tasks.errors import TaskcacheError
-from tasks.loading import arguments, saved_state
-from tasks.mixing import features
-from tasks.mixing.plan import Planner
-from tasks.mixing.stream import Mix
+from tasks.loading import resuming, saved_state
+from tasks.loading.arguments import Arguments, checked_lengths, checked_seed
+from tasks.loading.run import Run
 from tasks.reading import finding
-from tasks.reading.pipeline import Request
-from tasks.reading.streams import DatasetStream
-from tasks.reading.windows import Host
-from tasks.vocabularies import markers
+from tasks.reading.request import Request
 
-_REQUIRED: Any = object()
-_COUNTS = ("examples", "tokens", "trimmed_tokens")
+_NOT_GIVEN: Any = object()
 
 
 class Loader:
-    """An iterator of batches. The arguments are those of `seqio.get_dataset`,
-    with these differences:
+    """An iterator of batches. It takes the arguments of `seqio.get_dataset`, with these changes:
 
     Args:
         feature_converter: None gives the task's own features, padded, with their lengths.
         shuffle, num_epochs: required, because seqio's defaults make a mixture's rates pointless.
-        seed: 0 by default. None is refused, since such a run could not be resumed.
-        batch_size: a finite pass ends with a batch that is filled with empty rows.
+        global_batch_size: the rows of one step of all hosts together. They then read one stream,
+            whatever their number, and each gets its rows of it.
+        shared_seed: seeds a stream that the hosts share, and so must be the same on all.
+        batch_size: in place of `global_batch_size`, the rows of this host, which then reads its own
+            part of each task. On a finite pass the hosts still share a stream.
+        seed: 0 by default. It seeds this host's own stream, or orders its rows of a shared one.
         max_tokens: in place of `batch_size`, the tokens of a batch with its padding.
         round_shapes: with `max_tokens`, whether batches come in a few shapes only, as XLA needs.
-        shared_seed: on a finite pass with several hosts, seeds the one stream that all of them
-            read, and so must be the same on all. There `seed`, which hosts may choose for
-            themselves, only orders a host's rows.
+        task_ids: whether batches have `task_ids`: for each token of the targets, an index into
+            `task_names`, and -1 for padding.
     """
-
-    _position: Position
-    _taken: int
-    # The counts as they were when this many of the group's slots had been taken.
-    _delivered: tuple[np.ndarray, int]
-    _group: Group | None
-    _groups: Iterator[Group] | None
-    _is_closed: bool
-    _converter: seqio.FeatureConverter | None  # One that runs in tf.data.
-    _features: ModelFeatures | None  # The work of one that does not.
 
     def __init__(
         self,
@@ -77,34 +54,27 @@ class Loader:
         feature_converter: seqio.FeatureConverter | None = None,
         dataset_split: str = "train",
         use_cached: bool = False,
-        shuffle: bool = _REQUIRED,
-        num_epochs: int | None = _REQUIRED,
+        shuffle: bool = _NOT_GIVEN,
+        num_epochs: int | None = _NOT_GIVEN,
         shard_info: seqio.ShardInfo | None = None,
         verbose: bool = True,
-        seed: int = 0,
+        seed: int = _NOT_GIVEN,
         batch_size: int | None = None,
         trim_output_features: bool = True,
         *,
+        global_batch_size: int | None = None,
+        shared_seed: int = 0,
         max_tokens: int | None = None,
         round_shapes: bool = False,
-        shared_seed: int = 0,
+        task_ids: bool = False,
     ) -> None:
-        if shuffle is _REQUIRED or num_epochs is _REQUIRED:
+        if shuffle is _NOT_GIVEN or num_epochs is _NOT_GIVEN:
             raise TypeError(
                 "Loader needs shuffle= and num_epochs=: True and None to train, False and 1 to"
                 " evaluate."
             )
-        if not isinstance(task_feature_lengths, Mapping | None):
-            raise TaskcacheError(
-                f"Lengths are a dict, as {{'targets': 512}}, but are {task_feature_lengths!r}."
-            )
-        lengths = {name: int(length) for name, length in (task_feature_lengths or {}).items()}
-        arguments.check_batching(
-            feature_converter, lengths, seed, batch_size, max_tokens, round_shapes
-        )
-        provider = describe(registry.get(mixture_or_task_name))
         request = Request(
-            lengths,
+            checked_lengths(task_feature_lengths),
             str(dataset_split),
             use_cached,
             shuffle,
@@ -112,168 +82,113 @@ class Loader:
             num_epochs,
             trim_output_features,
         )
-        host, seed = request.host, int(seed)
-        # On a finite pass all hosts must agree on the number of steps,
-        # so each plans the same whole stream.
-        is_shared = request.num_epochs is not None and host.count > 1
-        self._seed = int(shared_seed) if is_shared else seed
-        self._sample_fn = _sample_fn(provider)
-        is_foreign = not (feature_converter is None or ModelFeatures.can_build(feature_converter))
-        self._in_tf_data = bool(is_foreign or self._sample_fn)
-        # As in seqio, a converter of the user's sees all of a task's features.
-        keep = None if is_foreign and isinstance(provider, TaskDescription) else list(lengths)
-        request = dataclasses.replace(
-            request,
-            shard_info=None if is_shared else shard_info,
-            keep=keep,
-            count_trimmed=not self._in_tf_data,
-            for_loader=True,
-        )
-        self._mix_of = functools.partial(_mix_of, provider, request, feature_converter)
-        self._choices = finding.Choices()
-        self._mix = self._mix_of(self._choices)
-        self._converter, self._features = None, None
-        if feature_converter is not None:
-            self._use_converter(feature_converter, lengths)
-        if is_foreign and max_tokens:
-            raise TaskcacheError(
-                "max_tokens needs seqio's LM, PrefixLM or EncDec converter, or None."
-            )
-        if is_foreign:
-            padded = PaddedFeatures({}, with_lengths=False)
-        else:
-            arguments.check_sequences(provider.name, self._mix.features, lengths)
-            padded = PaddedFeatures(lengths, with_lengths=True)
-        own_seed = seed + (host.index << 32)
-        self._batcher = Batcher(
-            features=self._features or padded,
-            slots_per_batch=batch_size or 1,
+        self._arguments = Arguments(
+            provider=describe(registry.get(mixture_or_task_name)),
+            request=request,
+            converter=feature_converter,
+            seed=None if seed is _NOT_GIVEN else checked_seed("seed", seed),
+            shared_seed=checked_seed("shared_seed", shared_seed),
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
             max_tokens=max_tokens,
             round_shapes=round_shapes,
-            shuffle=shuffle,
-            seed=self._seed if is_shared else own_seed,
-            host=host if is_shared else Host(),
-            own_seed=own_seed,
+            task_ids=task_ids,
         )
+        self._is_batched = bool(batch_size or global_batch_size or max_tokens)
         self._made_in_process = os.getpid()
-        self._is_batched = bool(batch_size or max_tokens)
-        self._arguments = {
-            "name": provider.name,
-            "seed": seed,
-            "shared_seed": int(shared_seed),
-            "num_shards": host.count,
-            "shard_index": host.index,
-            "task_feature_lengths": lengths,
-            "dataset_split": request.split,
-            "use_cached": bool(use_cached),
-            "shuffle": bool(shuffle),
-            "num_epochs": request.num_epochs and int(request.num_epochs),
-            "batch_size": batch_size and int(batch_size),
-            "trim_output_features": bool(trim_output_features),
-            "max_tokens": max_tokens and int(max_tokens),
-            "round_shapes": bool(round_shapes),
-        }
-        settings = feature_converter and seqio_private.converter_settings(feature_converter)
-        self._conversion = [type(feature_converter), settings, self._sample_fn]
-        self._definition = saved_state.hashes_of(self._mix, self._conversion)
-        self._go_to(Position(), 0, np.zeros((len(self._mix.plan.tasks), len(_COUNTS)), np.int64))
+        self._is_closed = self._is_started = False
+        self._last_step: Step | None = None
+        self._opened: tuple[Run, Feed] | None = None
+        # The run on the latest builds. If they are stale, a state may still name others.
+        self._latest: Run | finding.StaleError
+        try:
+            self._latest = Run(self._arguments, {})
+        except finding.StaleError as error:
+            self._latest = error
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        if self._is_closed:
-            raise TaskcacheError("The loader is closed.")
-        if os.getpid() != self._made_in_process:
-            self._move_to_this_process()
-        saved = self._group, self._position, self._taken, self._delivered
-        try:
-            return self._next_batch()
-        except StopIteration:
-            raise
-        except BaseException:
-            # An error or Ctrl-C ends the background work,
-            # which must not pass for the end of the data.
-            self._group, self._position, self._taken, self._delivered = saved
-            self._go_to(self._position, self._taken, self._counts())
-            raise
+        batch = self._take_step(fetches=True)
+        if batch is None:
+            raise StopIteration
+        return batch if self._is_batched else {name: array[0, ...] for name, array in batch.items()}
+
+    def skip(self, batches: int) -> None:
+        """Passes over some batches, or all that are left. They count as delivered."""
+        if not isinstance(batches, numbers.Integral) or batches < 0:
+            raise TaskcacheError(f"skip takes a number of batches, 0 or more, but got {batches!r}.")
+        for _ in range(batches):
+            if self._take_step(fetches=False) is None:
+                break
+
+    def origins(self) -> list[list[Origin]]:
+        """For each row of the last batch, also a skipped one: where its examples are from."""
+        self._arguments.check_knows_tasks()
+        if self._last_step is None:
+            raise TaskcacheError("The loader has given no batch since it was made or restored.")
+        return self._last_step.origins()
+
+    @property
+    def task_names(self) -> list[str]:
+        """What `task_ids` index. Tasks that a change of course has removed come last."""
+        return list(self._run.tasks)
 
     @property
     def resumes_by_replay(self) -> bool:
         """Whether `set_state` has to read again some or all of what came before."""
-        return self._in_tf_data or not all(pipeline.seeks for pipeline in self._mix.pipelines)
+        return self._run.resumes_by_replay
 
     def get_state(self) -> dict[str, Any]:
         """JSON from which `set_state` goes on with the next batch."""
-        state = {
-            "version": saved_state.VERSION,
-            "arguments": self._arguments,
-            "definition": self._definition,
-            "builds": self._choices.builds,
-            "position": [
-                self._position.stream,
-                self._position.number,
-                self._position.turn,
-                self._taken,
-            ],
-            "delivered": self._counts().tolist(),
-        }
-        return copy.deepcopy(state)
+        return saved_state.to_json(self._run, self._feed.progress())
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from where a loader with the same arguments and definitions saved `state`.
+    def set_state(self, state: Mapping[str, Any], allow: Collection[str] = ()) -> None:
+        """Goes on from where a loader with the same arguments saved `state`.
 
-        It reads the builds that that loader read, also if there are newer ones.
+        Args:
+            state: what `get_state` returned.
+            allow: what may differ from that run: "rates" (or phases), "tasks" (added or removed),
+                and "data" (files appended). Without "data", it reads the builds that that run read.
         """
-        saved_state.check_form(state)
-        choices, mix, definition = self._choices, self._mix, self._definition
-        wanted = saved_state.builds_of(state, choices.builds)
-        if any(not id.startswith(wanted.get(task, id)) for task, id in choices.builds.items()):
-            choices = finding.Choices(wanted)
-            mix = self._mix_of(choices)
-            definition = saved_state.hashes_of(mix, self._conversion)
-        as_saved = definition
-        if state["version"] != saved_state.VERSION:
-            as_saved = saved_state.hashes_of(mix, self._conversion, state["version"])
-        saved_state.check(state, self._arguments, as_saved, mix, choices.builds)
-        for task, id in choices.builds.items() - self._choices.builds.items():
-            logging.warning("The run goes on with build %s of '%s', not the latest.", id, task)
-        self._choices, self._mix, self._definition = choices, mix, definition
-        if self.resumes_by_replay:
+        run, progress = resuming.resume(state, self._arguments, allow, self._run_on)
+        if isinstance(self._latest, finding.StaleError):
+            logging.warning("%s The run goes on with its own builds.", self._latest.cause)
+        else:
+            for task, id in sorted(
+                run.choices.builds.items() - self._latest.choices.builds.items()
+            ):
+                logging.warning("The run goes on with build %s of '%s', not the latest.", id, task)
+        if run.resumes_by_replay:
             logging.warning(
                 "The loader of '%s' resumes by replay, which takes longer the further it had got.",
-                self._mix.name,
+                run.mix.name,
             )
-        *position, taken = copy.deepcopy(state["position"])
-        self._go_to(Position(*position), taken, np.array(state["delivered"], np.int64))
+        self._go_to(run, progress)
+        self._last_step = None
 
     def counts(self) -> dict[str, dict[str, int]]:
-        """By task: the `examples` and `tokens` delivered so far,
-        and the `trimmed_tokens` cut from them.
+        """By task: the `examples` and `tokens` delivered so far, and the `trimmed_tokens`.
+
+        With `global_batch_size` they are those of all hosts together.
         """
-        if self._in_tf_data:
-            raise TaskcacheError(
-                "With this feature converter or sample_fn, a loader cannot tell an example's task."
-            )
-        rows = zip(self._mix.plan.tasks, self._counts().tolist(), strict=True)
-        return {task.name: dict(zip(_COUNTS, row, strict=True)) for task, row in rows}
+        self._arguments.check_knows_tasks()
+        rows = zip(self.task_names, self._feed.delivered().tolist(), strict=True)
+        return {name: dict(zip(COUNTS, row, strict=True)) for name, row in rows}
 
     def as_dataset(self) -> tf.data.Dataset:
-        """The batches from here on. Each pass over the dataset starts here,
-        and none moves this loader.
-        """
+        """The batches from here on. Each pass over it starts here, and none moves this loader."""
         origin = self._copy()
         probe = origin._copy()
         first = next(probe, None)
         if first is None:
             raise TaskcacheError("The loader has no batches left.")
-        varies = self._batcher.max_tokens or not self._features
+        fixed = int(self._is_batched and not self._arguments.max_tokens)
 
         def spec(array: np.ndarray) -> tf.TensorSpec:
-            fixed = int(self._is_batched and not self._batcher.max_tokens)
-            shape = (
-                [*array.shape[:fixed], *[None] * (array.ndim - fixed)] if varies else array.shape
-            )
+            varying = [*array.shape[:fixed], *[None] * (array.ndim - fixed)]
+            shape = array.shape if self._run.has_fixed_shapes else varying
             return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
         signature = {name: spec(np.asarray(array)) for name, array in first.items()}
@@ -286,7 +201,8 @@ class Loader:
 
     def close(self) -> None:
         """Stops the background thread. `get_state` and `counts` still work."""
-        self._go_to(self._position, self._taken, self._counts())
+        if self._opened:
+            self._feed.close()
         self._is_closed = True
 
     def __enter__(self) -> Self:
@@ -294,6 +210,57 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def _run(self) -> Run:
+        return self._open()[0]
+
+    @property
+    def _feed(self) -> Feed:
+        return self._open()[1]
+
+    def _open(self) -> tuple[Run, Feed]:
+        if self._opened is None:
+            run = self._run_on({})
+            self._opened = run, run.feed(run.start())
+        return self._opened
+
+    def _run_on(self, builds: Mapping[str, str]) -> Run:
+        if isinstance(self._latest, Run) and self._latest.choices.agree_with(builds):
+            return self._latest
+        run = Run(self._arguments, builds)
+        if not builds:
+            self._latest = run
+        return run
+
+    def _go_to(self, run: Run, progress: Progress) -> None:
+        self._opened, self._is_closed, self._is_started = (run, run.feed(progress)), False, False
+
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        other._go_to(self._run, self._feed.progress())
+        return other
+
+    def _take_step(self, fetches: bool) -> Batch | None:
+        """The next batch, which is empty unless it is fetched; None at the end."""
+        if self._is_closed:
+            raise TaskcacheError("The loader is closed.")
+        if os.getpid() != self._made_in_process:
+            self._move_to_this_process()
+        run, feed = self._open()
+        self._is_started = True
+        try:
+            if (step := feed.next_step(fetches)) is None:
+                return None
+            batch = step.batch() if fetches else {}
+        except BaseException:
+            # An error or Ctrl-C ends the background work, which must not pass for the data's end.
+            feed.close()
+            self._go_to(run, feed.progress())
+            raise
+        feed.accept(step)
+        self._last_step = step
+        return batch
 
     def _move_to_this_process(self) -> None:
         """After a fork, which copies the loader and none of its threads."""
@@ -305,93 +272,8 @@ class Loader:
                 "Each worker of a DataLoader would get a copy of the Loader, with the same batches."
             )
             raise TaskcacheError(cause, remedy=remedy)
-        if self._groups is not None:
+        if self._is_started:
             raise TaskcacheError(
                 "The Loader was started before this process forked.", remedy=remedy
             )
         self._made_in_process = os.getpid()
-
-    def _use_converter(self, converter: seqio.FeatureConverter, lengths: dict[str, int]) -> None:
-        converters.check_keeps_inputs(converter, lengths, self._mix.features, self._mix.name)
-        converter = converters.with_start_id(converter, self._mix.features)
-        if ModelFeatures.can_build(converter):
-            self._features = ModelFeatures.of(converter, lengths)
-        else:
-            self._converter = converter
-            markers.warn_if_zero_is_a_token(self._mix.features)
-
-    def _copy(self) -> Self:
-        other = copy.copy(self)
-        other._go_to(self._position, self._taken, self._counts())
-        return other
-
-    def _go_to(self, position: Position, taken: int, delivered: np.ndarray) -> None:
-        self._position, self._taken, self._is_closed = position, taken, False
-        self._delivered = delivered, taken
-        self._group = self._groups = None
-
-    def _open(self) -> Iterator[Group]:
-        state = self._position.stream
-        if not self._in_tf_data:
-            return prefetched(self._batcher, self._mix.stream(self._seed, state), self._position)
-        with self._choices.in_force():
-            dataset = self._mix.dataset(self._seed, self._sample_fn)
-        if self._converter:
-            lengths = self._mix.request.sequence_length or {}
-            dataset = converters.convert(self._converter, dataset, lengths, self._mix.features)
-        return prefetched(self._batcher, DatasetStream(dataset, state), self._position)
-
-    def _next_batch(self) -> Batch:
-        if self._groups is None:
-            self._groups = self._open()
-        parts, wanted = [], self._batcher.slots_per_batch
-        while wanted:
-            if self._group is None or self._taken >= self._group.slots:
-                group = next(self._groups)
-                if self._group is not None:
-                    self._delivered, self._taken = (self._counts(), 0), 0
-                self._group, self._position = group, group.position
-                continue
-            count = min(wanted, self._group.slots - self._taken)
-            parts.append(self._group.slicer(self._taken, self._taken + count))
-            self._taken, wanted = self._taken + count, wanted - count
-        batch = joined_rows(parts)
-        return batch if self._is_batched else {name: array[0, ...] for name, array in batch.items()}
-
-    def _counts(self) -> np.ndarray:
-        counts, start = self._delivered
-        if self._group is None:
-            return counts
-        task, tokens, trimmed = self._group.sizes[
-            self._group.bounds[start] : self._group.bounds[self._taken]
-        ].T
-        added = [np.bincount(task, weights, len(counts)) for weights in (None, tokens, trimmed)]
-        return counts + np.stack(added, axis=1).astype(np.int64)
-
-
-def _mix_of(
-    provider: Description,
-    request: Request,
-    converter: seqio.FeatureConverter | None,
-    choices: finding.Choices,
-) -> Mix:
-    with choices.in_force():
-        plan = Planner(request).plan(provider)
-        if converter is not None:
-            declared = features.united(task.output_features for task in plan.tasks)
-            lengths = dict(request.sequence_length or {})
-            added_bos = converters.added_bos(converter, lengths, declared)
-            request = dataclasses.replace(request, added_bos=added_bos)
-        stop_on_empty = isinstance(provider, MixtureDescription) and provider.stop_on_empty
-        return Mix(provider.name, plan, request, stop_on_empty)
-
-
-def _sample_fn(provider: Description) -> seqio.SampleFn | None:
-    if isinstance(provider, TaskDescription):
-        return None
-    if provider.has_own_get_dataset:
-        raise TaskcacheError(
-            f"The class of '{provider.name}' has a get_dataset of its own, which a Loader would"
-            " bypass."
-        )
-    return provider.sample_fn

@@ -1,64 +1,58 @@
-"""What a loader's saved state must agree with for it to mean the same place."""
+"""A loader's state, and its form as JSON."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
+import base64
+import copy
+import dataclasses
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
-from tasks.cache.build import Build
-from tasks.core.randomness import seed_of
+import numpy as np
+
+from tasks.batching.feed import Progress
+from tasks.batching.groups import Begun
 from tasks.errors import TaskcacheError
-from tasks.migrations import format_1
-from tasks.migrations.format_1_digest import Format1Digester
-from tasks.mixing.stream import Mix
-from tasks.preprocessors.steps import function_and_keywords
-from tasks.preprocessors.tokens import drop_bos
-from tasks.reading.pipeline import Pipeline
-from tasks.sources.base import FileSource
-from tasks.staleness import definition, file_hashes, source_files
+from tasks.loading.identity import TaskIdentity
+from tasks.loading.run import Run
+from tasks.mixing.schedule import Phase
+from tasks.mixing.stream import Draw, MixPosition
+from tasks.reading.sizes import Sizes
 
 VERSION = 2
 
-_MEANINGS = {
-    "tasks": "the set of tasks",
-    "data": "the data of a task",
-    "files": "the data in a task's files",
-    "steps": "the preprocessors or output features of a task",
-    "rates": "the rates",
-    "special_tokens": "special_tokens= of a vocabulary",
-    "holdouts": "the features that choose the held-out examples (holdout_key=)",
-    "feature_converter": "the feature converter",
-}
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What a `Run` had, and its progress. The counts have a row for each of `stream_names`."""
+
+    arguments: dict[str, Any]
+    identity: dict[str, Any]
+    tasks: dict[str, TaskIdentity]
+    sizes: Sizes
+    phases: list[Phase]
+    stream_names: list[str]
+    progress: Progress
 
 
-def hashes_of(mix: Mix, converter: Any, version: int = VERSION) -> dict[str, str]:
-    """A short hash of each part of the definition that decides the batches."""
-
-    def digest(value: Any, task_version: str | None = None) -> str | None:
-        if version == 1:
-            return Format1Digester().digest(value)
-        return definition.digester_for(task_version).digest(value)
-
-    parts = {
-        "tasks": [task.name for task in mix.plan.tasks],
-        "data": [_data(pipeline, digest) for pipeline in mix.pipelines],
-        "steps": [_steps(pipeline, digest) for pipeline in mix.pipelines],
-        "rates": (
-            [
-                [f"{value:.9g}" for value in (phase.start, *row)]
-                for phase, row in zip(mix.plan.phases, mix.rates, strict=True)
-            ]
-            + [[str(mix.stop_on_empty)]]
-        ),
-        "feature_converter": digest(converter),
-        "special_tokens": mix.matches_special_tokens,
-        "holdouts": [source.holdout_features for source in _uncached_with_holdouts(mix)],
+def to_json(run: Run, progress: Progress) -> dict[str, Any]:
+    """It shares nothing with the loader. Nothing in it depends on the order of a dict's keys."""
+    state = {
+        "version": VERSION,
+        "arguments": run.arguments.saved(),
+        "identity": run.identity,
+        "tasks": {name: vars(task) for name, task in run.tasks.items()},
+        "sizes": vars(run.sizes),
+        "phases": list(map(vars, run.mix.plan.phases)),
+        "stream": progress.stream,
+        "group": progress.group and _group_to_json(progress.group),
+        "stream_names": run.stream_names,
+        "drawn": progress.drawn.tolist(),
+        "delivered": progress.delivered.tolist(),
     }
-    if version > 1:
-        parts["files"] = [_files(pipeline) for pipeline in mix.pipelines]
-    return {name: _hash(part) for name, part in parts.items()}
+    return copy.deepcopy(state)
 
 
-def check_form(state: Any) -> None:
+def version_of(state: Any) -> int:
     """Raises unless this is a state that this release can read."""
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise TaskcacheError(f"This is not what Loader.get_state returns: {state!r:.80}")
@@ -67,90 +61,56 @@ def check_form(state: Any) -> None:
             f"The state has version {state['version']}, and this release reads up to {VERSION}."
             " Upgrade taskcache."
         )
-    if missing := {"arguments", "definition", "position", "delivered"} - state.keys():
-        raise TaskcacheError(f"The state is damaged: it has no {sorted(missing)}.")
+    return state["version"]
 
 
-def builds_of(state: Mapping[str, Any], tasks: Iterable[str]) -> Mapping[str, str]:
-    """By task, how the id of the build starts that the saved run read."""
-    if state["version"] == 1:
-        return dict.fromkeys(tasks, format_1.ID_START)
-    return state.get("builds", {})
+def from_json(state: Mapping[str, Any]) -> State:
+    """The reverse of `to_json`."""
+    state = copy.deepcopy(state)
+    try:
+        progress = Progress(
+            vars(MixPosition(**state["stream"])),
+            state["group"] and _group_from_json(state["group"]),
+            np.array(state["drawn"], np.int64),
+            np.array(state["delivered"], np.int64),
+        )
+        return State(
+            state["arguments"],
+            state["identity"],
+            {name: TaskIdentity(**task) for name, task in state["tasks"].items()},
+            Sizes(**state["sizes"]),
+            [Phase(**phase) for phase in state["phases"]],
+            state["stream_names"],
+            progress,
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, zlib.error) as error:
+        raise TaskcacheError(f"The state is damaged: {error!r}") from None
 
 
-def check(
-    state: Mapping[str, Any],
-    arguments: Mapping[str, Any],
-    hashes: Mapping[str, str],
-    mix: Mix,
-    builds: Mapping[str, str],
-) -> None:
-    """Says why, unless a loader of these arguments and hashes could have saved the state."""
-    for name, value in arguments.items():
-        if state["arguments"].get(name) != value:
-            raise TaskcacheError(
-                f"The state was saved with {name}={state['arguments'].get(name)!r}, and this loader"
-                f" has {value!r}."
-            )
-    # Release 0.1.0 saved neither. It had no choice of special tokens, and hashed all features.
-    all_features = [sorted(source.schema.names) for source in _uncached_with_holdouts(mix)]
-    saved = {"special_tokens": hashes["special_tokens"], "holdouts": _hash(all_features)}
-    saved |= state["definition"]
-    for name, value in hashes.items():
-        if name == "data" and saved.get(name) != value:
-            for task, id in state.get("builds", {}).items() - builds.items():
-                raise TaskcacheError(
-                    f"The state needs the data of build {id} of '{task}'. That build was deleted,"
-                    " is in another cache folder, or has another definition than the task has now."
-                )
-        if saved.get(name) != value:
-            raise TaskcacheError(
-                f"The state was saved from another definition: {_MEANINGS[name]} changed since."
-                " Go back to the definitions of that run, with the builds that it read, or start"
-                " without the state."
-            )
+def _group_to_json(group: Begun) -> dict[str, Any]:
+    # `done` is needed only to finish the group without one of its tasks.
+    done = group.done if len(group.draws) > 1 else group.done[:0]
+    return {
+        "draws": {name: list(draw) for name, draw in group.draws.items()},
+        "slots": group.slots,
+        "left_out": _bits_to_text(group.left_out),
+        "done": _bits_to_text(done),
+        "examples_left": int(np.count_nonzero(~group.done)),
+    }
 
 
-def _hash(part: Any) -> str:
-    return f"{seed_of(json.dumps(part)):016x}"
+def _group_from_json(group: Mapping[str, Any]) -> Begun:
+    draws = {name: Draw(*draw) for name, draw in sorted(group["draws"].items())}
+    count = sum(draw.examples for draw in draws.values())
+    done = np.arange(count) >= group["examples_left"]
+    done = _bits_from_text(group["done"], count) if len(draws) > 1 else done
+    return Begun(draws, group["slots"], _bits_from_text(group["left_out"], count), done)
 
 
-def _uncached_with_holdouts(mix: Mix) -> list[FileSource]:
-    sources = (pipeline.task.source for pipeline in mix.pipelines if not pipeline.cache)
-    return [source for source in sources if isinstance(source, FileSource) and source.holdout]
+def _bits_to_text(bits: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
 
 
-def _data(pipeline: Pipeline, digest: Callable[..., str | None]) -> Any:
-    split, cache, task = pipeline.request.split, pipeline.cache, pipeline.task
-    if isinstance(cache, format_1.Format1Build):
-        return cache.manifest.splits[split].segments[0].index_crc32
-    if isinstance(cache, Build):
-        return [segment.index_crc32 for segment in cache.manifest.splits[split].segments]
-    if cache:
-        return list(cache.shards(split).values())
-    sizes = None
-    if isinstance(task.source, FileSource):
-        sizes = [file.size for file in task.source.find_files(split)]
-    return [
-        digest(task.source, task.version),
-        sizes,
-        task.source.pool_size(split) if sizes else None,
-    ]
-
-
-def _files(pipeline: Pipeline) -> Any:
-    """Of a task that is read from its source, each file's size, and a sample of the first few."""
-    task, request = pipeline.task, pipeline.request
-    if request.use_cached and task.supports_caching:
-        return None
-    found = source_files.listing(task.source, request.split, thorough=False).files
-    sampled = [file for file in found[: file_hashes.READER_SAMPLES] if not file.is_remote]
-    return [[file.size for file in found], list(map(file_hashes.sample_hash, sampled))]
-
-
-def _steps(pipeline: Pipeline, digest: Callable[..., str | None]) -> Any:
-    task = pipeline.task
-    own = (step for step in pipeline.steps.steps if function_and_keywords(step)[0] is not drop_bos)
-    steps = [digest(step, task.version) for step in own]
-    version = [] if task.version is None else [task.version]
-    return [steps, digest(task.output_features), task.shuffle_buffer_size, *version]
+def _bits_from_text(text: str, count: int) -> np.ndarray:
+    packed = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    return np.unpackbits(packed, count=count).astype(bool)

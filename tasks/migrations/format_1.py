@@ -14,7 +14,6 @@ import numpy as np
 from tasks.cache import layout, storage
 from tasks.cache.build import Build
 from tasks.cache.decoding import Messages
-from tasks.cache.index import Origin
 from tasks.cache.manifest import Manifest, Segment, SplitManifest, id_of
 from tasks.errors import TaskcacheError
 
@@ -25,6 +24,8 @@ UNKNOWN_PROJECT = "unknown"
 
 class Format1Build(Build):
     """A single segment for each split, without a row for each example."""
+
+    has_rows = False
 
     def __init__(self, root: str, task: str, id: str, recorded: Any = None) -> None:
         """`recorded` is the manifest's JSON, if it has been read."""
@@ -81,9 +82,6 @@ class Format1Build(Build):
             return super().blocks(shards, blocks)
         except TaskcacheError:
             return super().blocks(within(self.folder), blocks)
-
-    def origins(self, split: str, numbers: np.ndarray) -> list[Origin]:
-        return [Origin(None, None)] * int(self.index(split).blocks["examples"][numbers].sum())
 
     def check_rows(self, split: str) -> None:
         """It has none."""

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tasks.bridge import tf_data
 from tasks.bridge.descriptions import (
     TaskDescription,
 )
@@ -20,17 +19,19 @@ from tasks.cache import stats
 from tasks.cache.build import Build
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 from tasks.mixing import rates
 from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors import tokens
 from tasks.reading import finding
-from tasks.reading.pipeline import Pipeline, Request
-from tasks.reading.streams import no_examples
+from tasks.reading.pipeline import Pipeline
+from tasks.reading.request import Request
+from tasks.reading.stream import no_examples
 
 _STAND_IN_EXAMPLES = 1024
 _STAND_IN_TOKENS = 2 << 20
 _SAMPLE_EXAMPLES = 16_384
-_SAMPLE_BYTES = 16 << 20
+_SAMPLE_TOKENS = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Delivery:
     characters: float | None  # None without character counts.
     trimmed: float  # Tokens cut off to fit the lengths.
     lengths: dict[str, np.ndarray]  # By feature, those of some typical examples.
+    is_sampled: bool = False  # Whether real examples were read, and not only the index.
 
     def mean(self, unit: str) -> float:
         """The size of a delivered example, in one of `rates.UNITS`."""
@@ -70,45 +72,48 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
         keep=(),
     )
     pipeline = Pipeline(task, request)
+    route = pipeline.route
     counts = cache.stats(request.split) if cache else {}
     histograms = cache.index(request.split).lengths if isinstance(cache, Build) else {}
     cached_tokens = {name: counts.get(name + stats.TOKENS, 0) for name in task.output_features}
 
-    result, examples = None, None
-    if pipeline.windows is not None:
-        cached = set(pipeline.windows.schema.names) & set(task.output_features)
+    result, examples, is_sampled = None, None, False
+    if route.input_schema is not None:
+        cached = set(route.input_schema.names) & set(task.output_features)
         if (
             cached
             and cached == set(histograms)
-            and not any(map(step_kinds.is_opaque, pipeline.steps.steps))
+            and not any(map(step_kinds.is_opaque, route.steps.steps))
         ):
-            stand_in = _made_up(task, histograms, pipeline.windows.schema)
+            stand_in = _made_up(task, histograms, route.input_schema)
             # Made-up ids are all text, also where the cache has an EOS.
             cached_tokens = {
                 name: int(histogram.prod(axis=1).sum()) for name, histogram in histograms.items()
             }
             total: int | None = counts["examples"]
         else:
-            stand_in, complete = _head(iter(pipeline.windows.read(0, 0, 0)))
+            stand_in, complete = _head(route.inputs())
+            is_sampled = True
             total = stand_in.num_rows if complete and stand_in else counts.get("examples")
             if stand_in and histograms and not complete:
                 stand_in = _matched(stand_in, histograms)
         if stand_in:
-            result, per_input = _run(pipeline.counting_steps(), stand_in)
+            result, per_input = _run(route.counting_steps, stand_in)
             examples = total and total * per_input
     if not result:
         # A foreign source, or a filter that the sample did not get through.
-        result, complete = _head(tf_data.drain(pipeline.stream(0)))
-        examples = result.num_rows if result and complete else None
+        result, complete = _head(pipeline.chunks())
+        examples, is_sampled = result.num_rows if result and complete else None, True
     if not result:
         raise no_examples(task.name)
-    return _summarize(
+    summary = _summarize(
         task,
         result,
         examples,
         stats.characters_by_feature(task.output_features, counts),
         cached_tokens,
     )
+    return dataclasses.replace(summary, is_sampled=is_sampled)
 
 
 def _run(steps: step_kinds.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
@@ -128,20 +133,19 @@ def _run(steps: step_kinds.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
 def _head(parts: Iterator[Chunk]) -> tuple[Chunk | None, bool]:
     """A sample from the start, and whether it is everything."""
     taken: list[Chunk] = []
+    examples = size = 0
     for part in parts:
-        if (
-            sum(p.num_rows for p in taken) >= _SAMPLE_EXAMPLES
-            or sum(p.nbytes for p in taken) >= _SAMPLE_BYTES
-        ):
+        if examples >= _SAMPLE_EXAMPLES or size >= _SAMPLE_TOKENS:
             return chunks.concat(taken), False
         taken.append(part)
+        examples, size = examples + part.num_rows, size + chunks.sizes(part).sum()
     return chunks.concat(taken) if taken else None, True
 
 
 def typical_lengths(histogram: np.ndarray, count: int) -> np.ndarray:
     """The mean lengths of `count` equally large groups of examples, shortest first."""
     lengths, examples = histogram.T
-    seen, summed = chunks.offsets_of(examples), chunks.offsets_of(lengths * examples)
+    seen, summed = offsets_of(examples), offsets_of(lengths * examples)
     means = np.diff(np.interp(np.linspace(0, seen[-1], count + 1), seen, summed)) * count / seen[-1]
     # Rounding the running sum keeps the total.
     return np.diff(np.round(np.cumsum(means)), prepend=0).astype(np.int64)
@@ -155,9 +159,7 @@ def _made_up(
     count = min(examples, _STAND_IN_EXAMPLES, max(64, int(_STAND_IN_TOKENS / max(mean, 1))))
     columns = {}
     for name, histogram in histograms.items():
-        offsets = chunks.offsets_of(
-            typical_lengths(histogram, count)[randomness.permutation(count, name)]
-        )
+        offsets = offsets_of(typical_lengths(histogram, count)[randomness.permutation(count, name)])
         vocabulary = task.output_features[name].vocabulary
         word = min({3, 4, 5} - {vocabulary.eos_id, vocabulary.pad_id})
         values = np.full(offsets[-1], word, schema.field(name).type.value_type.to_pandas_dtype())

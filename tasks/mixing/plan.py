@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,23 @@ from tasks.bridge.descriptions import (
 )
 from tasks.errors import NeedsBuildError, TaskcacheError
 from tasks.mixing import delivery, formulas, rates, tree
+from tasks.mixing.schedule import Phase
 from tasks.mixing.tree import Level
 from tasks.preprocessors.steps import function_and_keywords
 from tasks.reading import finding
-from tasks.reading.pipeline import Request
+from tasks.reading.request import Request
 
 _SEQIO_RATES = (seqio.mixing_rate_num_examples, seqio.mixing_rate_num_characters)
 
 
 @dataclasses.dataclass(frozen=True)
-class Phase:
-    """A stretch of training with one set of rates."""
+class Target:
+    """What a mixture asks of one task in one phase, before anything is measured."""
 
-    name: str
-    start: float  # Examples delivered before it, by all hosts together.
-    rates: dict[str, float]  # Each task's share of the examples.
+    share: float
+    # Those of each level on the way to the task.
+    units: list[str]
+    rates: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,37 +50,69 @@ class Planner:
     def __init__(self, request: Request) -> None:
         self.request = request
         self._tasks: dict[str, TaskDescription] = {}
+        self._levels: dict[MixtureDescription, Level] = {}
         self._deliveries: dict[tuple[str, str], delivery.Delivery] = {}
         self._sizes: dict[tuple[str, str, str], float] = {}
         self._weights: dict[int, tuple[Level, list[tuple[TaskDescription | Level, float]]]] = {}
 
-    def plan(self, planned: Description) -> Plan:
-        """The plan of a task, a mixture, or phases of them."""
-        if isinstance(planned, MixtureDescription) and planned.phases:
-            phases = self._phases(planned)
-        else:
-            phases = [Phase(planned.name, 0.0, self.example_rates(self.resolve(planned)))]
-        drawn = sorted({name for phase in phases for name in phase.rates})
-        return Plan([self._tasks[name] for name in drawn], phases)
+    @property
+    def has_sampled(self) -> bool:
+        """Whether some task's examples had to be read to measure it."""
+        return any(each.is_sampled for each in self._deliveries.values())
 
-    def _phases(self, mixture: MixtureDescription) -> list[Phase]:
+    def plan(
+        self, planned: Description, drawn: Mapping[str, tuple[int, int]] | None = None
+    ) -> Plan:
+        """The plan of a task, a mixture, or phases of them.
+
+        `drawn` has the examples and tokens that each task has given. Phases start from there.
+        """
+        unit = getattr(planned, "unit", None) or rates.EXAMPLES
+        members = _phases_of(planned)
+        shares = [self.example_rates(self.resolve(member)) for _, member in members]
+        reached = self._reached(drawn or {}, unit, planned.name) if len(members) > 1 else 0
         phases: list[Phase] = []
-        start = previous_point = 0.0
-        for point, member in mixture.phases:
-            if phases:
-                unit = mixture.unit or rates.EXAMPLES
-                mean = self.mean(phases[-1].rates, unit, f"Phases '{mixture.name}'")
-                start += (point - previous_point) / mean
-            phases.append(Phase(member.name, start, self.example_rates(self.resolve(member))))
-            previous_point = point
-        return phases
+        start = 0.0
+        for (point, member), share in zip(members, shares, strict=True):
+            if phases and point > reached:
+                mean = self.mean(shares[len(phases) - 1], unit, f"Phases '{planned.name}'")
+                start, reached = start + (point - reached) / mean, point
+            # Hosts must agree, though their processors may round a power differently.
+            phases.append(
+                Phase(member.name, start, {k: float(f"{v:.9g}") for k, v in share.items()})
+            )
+        names = sorted({name for phase in phases for name in phase.rates})
+        return Plan([self._tasks[name] for name in names], phases)
+
+    def targets(self, planned: Description) -> dict[str, list[Target]]:
+        """By task, its target in each phase."""
+        members = _phases_of(planned)
+        found: dict[str, list[Target]] = collections.defaultdict(
+            lambda: [Target(0.0, [], []) for _ in members]
+        )
+        for phase, (_, member) in enumerate(members):
+            root = self.resolve(member)
+            for name, share in self.shares(root).items():
+                found[name][phase] = Target(share, [], [])
+            for name, unit, rate in _written_rates(root):
+                found[name][phase].units.append(unit)
+                found[name][phase].rates.append(rate)
+        return found
+
+    def _reached(self, drawn: Mapping[str, tuple[int, int]], unit: str, asker: str) -> float:
+        examples, tokens = np.array([(0, 0), *drawn.values()]).sum(axis=0).tolist()
+        if unit != rates.CHARACTERS or not tokens:
+            return examples if unit == rates.EXAMPLES else tokens
+        # A task that has been removed counts like the others.
+        known = {name: count for name, (count, _) in drawn.items() if name in self._tasks and count}
+        known = known or dict.fromkeys(self._tasks, 1)
+        return tokens * self.mean(known, unit, asker) / self.mean(known, rates.TOKENS, asker)
 
     def resolve(self, provider: Description) -> TaskDescription | Level:
-        """A task, or the tree of a mixture."""
-        if isinstance(provider, TaskDescription):
-            root: TaskDescription | Level = provider
-        else:
-            root = tree.resolve(provider, self.request.split)
+        """A task, or the tree of a mixture. It is kept, so that a rate function is asked once."""
+        if isinstance(provider, MixtureDescription) and provider not in self._levels:
+            self._levels[provider] = tree.resolve(provider, self.request.split)
+        root = provider if isinstance(provider, TaskDescription) else self._levels[provider]
         for task in _tasks_of(root):
             if self._tasks.setdefault(task.name, task) != task:
                 raise TaskcacheError(
@@ -117,7 +151,7 @@ class Planner:
             )
         return self._deliveries[key]
 
-    def mean(self, example_rates: dict[str, float], unit: str, asker: str) -> float:
+    def mean(self, example_rates: Mapping[str, float], unit: str, asker: str) -> float:
         """The mean size in `unit` of examples drawn at these rates."""
         if unit == rates.EXAMPLES:
             return 1.0
@@ -245,6 +279,19 @@ class Planner:
         return draws * sum(
             rate * deliveries[name].mean(rates.CHARACTERS) for name, rate in example_rates.items()
         )
+
+
+def _phases_of(planned: Description) -> Sequence[tuple[float, Description]]:
+    return getattr(planned, "phases", ()) or [(0.0, planned)]
+
+
+def _written_rates(root: TaskDescription | Level) -> Iterator[tuple[str, str, Any]]:
+    """Each task with the unit and rate of each level above it."""
+    if not isinstance(root, Level):
+        return
+    for member, rate in root.members:
+        yield from ((task.name, root.unit, rate) for task in _tasks_of(member))
+        yield from _written_rates(member)
 
 
 def _tasks_of(member: TaskDescription | Level) -> list[TaskDescription]:

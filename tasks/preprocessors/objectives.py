@@ -2,8 +2,6 @@
 and documents joined into full windows.
 """
 
-import base64
-import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,9 +10,10 @@ import seqio
 
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
-from tasks.preprocessors import steps
+from tasks.preprocessors import joining, steps
 from tasks.preprocessors.steps import ChunkCall, chunk_step
 from tasks.preprocessors.tokens import Features, Lengths, token_column
 from tasks.vocabularies import sentinels
@@ -39,9 +38,7 @@ def concatenate(
 
     Put it after `append_eos`. Other features are dropped. Only a stream's last window is short.
     """
-    return pa.record_batch(
-        {feature: _windows(chunk, feature, _length(sequence_length, feature, "concatenate"), call)}
-    )
+    return joining.windows(chunk, feature, _length(sequence_length, feature, "concatenate"), call)
 
 
 @chunk_step
@@ -55,25 +52,27 @@ def prefix_lm(chunk: Chunk, sequence_length: Lengths, *, call: ChunkCall) -> Chu
     most_inputs, most_targets = (
         _length(sequence_length, name, "prefix_lm") for name in ("inputs", "targets")
     )
-    values, offsets = chunks.rows(token_column(chunk, "targets", "prefix_lm"))
+    documents = token_column(chunk, "targets", "prefix_lm")
+    offsets = chunks.token_offsets(documents)
     # Pieces of equal size, and no longer than leaves a choice of cuts.
     longest = max(most_inputs, most_targets, 2)
     pieces = -(-np.diff(offsets) // longest)
     origin = np.repeat(np.arange(len(pieces)), pieces)
-    place = np.arange(len(origin)) - chunks.offsets_of(pieces)[origin]
+    place = np.arange(len(origin)) - offsets_of(pieces)[origin]
     lengths = np.diff(
         np.append(offsets[origin] + np.diff(offsets)[origin] * place // pieces[origin], offsets[-1])
     )
     low = np.maximum(np.minimum(1, lengths - 1), lengths - most_targets)
     high = np.minimum(most_inputs, lengths - 1)
     cuts = low + (randomness.uniform(len(lengths), call.seed) * (high - low + 1)).astype(np.int64)
-    in_prefix = np.repeat(
-        np.tile([True, False], len(cuts)), np.stack([cuts, lengths - cuts], axis=1).ravel()
-    )
+    halves = np.stack([cuts, lengths - cuts], axis=1).ravel()
+    in_turns = chunks.recut(documents, offsets_of(halves))
+    evens = np.arange(0, len(halves), 2)
     return pa.record_batch(
         {
-            "inputs": chunks.from_rows(values[in_prefix], chunks.offsets_of(cuts)),
-            "targets": chunks.from_rows(values[~in_prefix], chunks.offsets_of(lengths - cuts)),
+            "inputs": chunks.take_from_column(in_turns, evens),
+            "targets": chunks.take_from_column(in_turns, evens + 1),
+            **{name: tags.take(origin) for name, tags in steps.tags_of(chunk).items()},
         }
     )
 
@@ -127,7 +126,8 @@ def span_corruption(
         )
     last_sentinel = _last_sentinel(output_features, needed_spans)
 
-    values, offsets = chunks.rows(_windows(chunk, "targets", size, call))
+    joined = joining.windows(chunk, "targets", size, call)
+    values, offsets = chunks.rows(joined.column("targets"))
     lengths = np.diff(offsets)
     parts = []
     # Full windows, then at most one short one.
@@ -139,10 +139,8 @@ def span_corruption(
         parts.append(
             _corrupt(windows, noise_density, mean_noise_span_length, last_sentinel, call.seed)
         )
-    if not parts:
-        nothing = chunks.from_rows(values, offsets)
-        return pa.record_batch({"inputs": nothing, "targets": nothing})
-    return chunks.concat(parts)
+    nothing = pa.record_batch(dict.fromkeys(["inputs", "targets"], joined.column("targets")))
+    return steps.with_tags(chunks.concat(parts) if parts else nothing, joined)
 
 
 def _noise_and_spans(
@@ -209,16 +207,3 @@ def _length(sequence_length: Lengths, name: str, step: str) -> int:
     if length is None:
         raise TaskcacheError(f"{step} needs a sequence length for '{name}'.")
     return length
-
-
-def _windows(chunk: Chunk, feature: str, size: int, call: ChunkCall) -> pa.Array:
-    """All of a feature's tokens in rows of `size`. What is left over waits for the next chunk."""
-    values, _ = chunks.rows(token_column(chunk, feature, "Joining documents"))
-    if waiting := call.carry.pop("tokens", None):
-        values = np.concatenate(
-            [np.frombuffer(zlib.decompress(base64.b85decode(waiting)), values.dtype), values]
-        )
-    end = len(values) if call.last else len(values) // size * size
-    if end < len(values):
-        call.carry["tokens"] = base64.b85encode(zlib.compress(values[end:].tobytes())).decode()
-    return chunks.from_rows(values[:end], np.append(np.arange(0, end, size), end))

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import seqio
 import tensorflow as tf
@@ -21,16 +22,17 @@ import tensorflow as tf
 from tasks.bridge import seqio_private, tf_data, tf_specs
 from tasks.bridge.descriptions import Preprocessor
 from tasks.bridge.tf_private import WithCallsInFlight
-from tasks.core import chunks, randomness
+from tasks.core import chunks, randomness, spans
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
 from tasks.vocabularies import markers
 
 ChunkFunction = Callable[..., Chunk]
 
-# A column that says where each example came from. Foreign steps never see it. It is gone after a
-# step that does not tell which example it made of which.
-ORIGIN = "\0origin"
+# *Tags* are columns that follow an example through the steps. Foreign steps never see them. They
+# are gone after a step that does not tell which example it made of which.
+ORIGIN = "\0origin"  # Where it came from. A window of joined documents has a list.
+POOL = "\0pool"  # Examples are shuffled among those with the same number.
 
 # `seqio.map_seed_manager` keeps the next seed in a global.
 SEED_LOCK = threading.RLock()
@@ -202,13 +204,6 @@ class Steps:
         """Whether all the steps are."""
         return all(map(is_per_example, self.steps))
 
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether all the steps are known,
-        and neither are random nor carry anything from chunk to chunk.
-        """
-        return all(chunk_function(step) and not takes_seed(step) for step in self.steps)
-
     def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
         """How many leading steps run on chunks of this schema, and the schema after them."""
         chunk = chunks.empty(schema)
@@ -220,6 +215,15 @@ class Steps:
             except NeedsTensorFlowError:
                 return index, chunk.schema
         return len(self), chunk.schema
+
+    def run_on_spans(self, outline: Chunk) -> bool:
+        """Whether the steps need only the lengths of this empty chunk's sequences."""
+        if any(is_opaque(step) or is_tokenizer(step) for step in self.steps):
+            return False
+        try:
+            return self.known_prefix(outline.schema)[0] == len(self)
+        except spans.NeedsTokensError:
+            return False
 
     def on_chunk(
         self, chunk: Chunk, seed: int, carried: dict[str, Any] | None = None, last: bool = False
@@ -246,14 +250,14 @@ class Steps:
                 else:
                     if carry and carried is not None:
                         carried[str(index)] = carry
-                    chunk = _with_origins(result, chunk) if is_opaque(self.steps[index]) else result
+                    chunk = with_tags(result, chunk) if is_opaque(self.steps[index]) else result
                     index = stop
                     continue
             while stop < len(self) and self._chunk_functions[stop] is None:
                 stop += 1
             foreign, key = self[index:stop], (index, chunk.schema)
             apply = functools.partial(foreign.on_dataset, seed=step_seed)
-            features = without_origins(chunk)
+            features = without_tags(chunk)
             traced = self._traced.pop(key, None) or tf_data.Traced(apply, features, step_seed)
             parts = traced(features)
             # Any other step may have taken this chunk's seed.
@@ -264,7 +268,7 @@ class Steps:
             # A later step may still have to give up what it carries.
             parts = parts or [chunks.empty(tf_specs.schema_of(traced.element_spec))]
             result = chunks.concat(parts)
-            chunk = result if any(map(may_filter, foreign.steps)) else _with_origins(result, chunk)
+            chunk = result if any(map(may_filter, foreign.steps)) else with_tags(result, chunk)
             index = stop
         return chunk
 
@@ -332,16 +336,26 @@ class Steps:
         return lambda chunk, call: function(chunk, **keywords)
 
 
-def without_origins(chunk: Chunk) -> Chunk:
+def tags_of(chunk: Chunk) -> dict[str, pa.Array]:
+    """The columns `ORIGIN` and `POOL`, as far as the chunk has them."""
+    return {name: chunk.column(name) for name in (ORIGIN, POOL) if name in chunk.schema.names}
+
+
+def origins_of(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+    """The chunk's origins, and where those of each example start."""
+    origins, levels = chunks.unnest(chunk.column(ORIGIN))
+    return origins.to_numpy(), levels[0] if levels else np.arange(chunk.num_rows + 1)
+
+
+def without_tags(chunk: Chunk) -> Chunk:
     """The chunk's features alone."""
-    return chunk.drop_columns([ORIGIN]) if ORIGIN in chunk.schema.names else chunk
+    return chunk.drop_columns(list(tags_of(chunk)))
 
 
-def _with_origins(result: Chunk, given: Chunk) -> Chunk:
+def with_tags(result: Chunk, given: Chunk) -> Chunk:
     """For steps that made one example of each."""
-    if ORIGIN not in given.schema.names or result.num_rows != given.num_rows:
-        return result
-    return chunks.with_columns(result, {ORIGIN: given.column(ORIGIN)})
+    is_aligned = result.num_rows == given.num_rows
+    return chunks.with_columns(result, tags_of(given)) if is_aligned else result
 
 
 def _with_seed(function: Callable[[Chunk, ChunkCall], Chunk], chunk: Chunk, seed: int) -> Chunk:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
+from tasks.core.ranges import offsets_of
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors.steps import (
@@ -168,17 +169,17 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
     length = (sequence_length or {}).get(feature)
     if length is None:
         return chunk
-    values, offsets = chunks.rows(token_column(chunk, feature, "split_long"))
+    offsets = chunks.token_offsets(token_column(chunk, feature, "split_long"))
     pieces = np.maximum(1, -(-np.diff(offsets) // length))
     if not len(pieces) or pieces.max() == 1:
         return chunk
     origin = np.repeat(np.arange(len(pieces)), pieces)
-    place = np.arange(len(origin)) - chunks.offsets_of(pieces)[origin]
+    place = np.arange(len(origin)) - offsets_of(pieces)[origin]
     columns = {}
     for name, column in chunks.columns_of(chunk).items():
         if name == feature:
-            columns[name] = chunks.from_rows(
-                values, np.append(offsets[origin] + place * length, offsets[-1])
+            columns[name] = chunks.recut(
+                column, np.append(offsets[origin] + place * length, offsets[-1])
             )
         elif name == feature + PRETOKENIZED and column.type == chunks.TEXT:
             columns[name] = column.take(pa.array(origin, mask=place > 0)).fill_null(b"")
@@ -230,7 +231,7 @@ def drop_bos(chunk: Chunk, feature: str, bos_id: int) -> Chunk:
     has_bos = np.diff(offsets) > 1
     has_bos[has_bos] = ids[offsets[:-1][has_bos]] == bos_id
     kept = np.delete(ids, offsets[:-1][has_bos])
-    column = chunks.from_rows(kept, offsets - chunks.offsets_of(has_bos))
+    column = chunks.from_rows(kept, offsets - offsets_of(has_bos))
     return chunks.with_columns(chunk, {name: column})
 
 
@@ -256,7 +257,7 @@ def token_column(chunk: Chunk, name: str, step: str) -> pa.Array:
 def _cut(chunk: Chunk, name: str, length: int) -> Chunk:
     """Keeps the first `length` items of a feature."""
     column = chunk.column(name)
-    lengths = np.diff(column.offsets.to_numpy())
+    lengths = chunks.lengths(column)
     if lengths.max(initial=0) <= length:
         return chunk
     kept = np.minimum(lengths, length)

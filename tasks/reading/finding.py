@@ -58,6 +58,10 @@ class Choices:
         chosen = (cache for cache in self.made.values() if isinstance(cache, Build))
         return dict(sorted((build.task, build.id) for build in chosen))
 
+    def agree_with(self, wanted: Mapping[str, str]) -> bool:
+        """Whether the same builds would have been chosen with this `wanted`."""
+        return all(id.startswith(wanted.get(task, id)) for task, id in self.builds.items())
+
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
         """Within this, `require` chooses once for each task."""

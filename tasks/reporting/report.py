@@ -19,7 +19,7 @@ from tasks.errors import TaskcacheError
 from tasks.mixing import features, rates
 from tasks.mixing.plan import Plan, Planner
 from tasks.reading import finding
-from tasks.reading.pipeline import Request
+from tasks.reading.request import Request
 from tasks.reporting.figures import MANY_EPOCHS, Figures, TaskFigures
 
 _FILL_EXAMPLES = 8192

@@ -13,7 +13,7 @@ import seqio
 import tensorflow as tf
 from absl import logging
 
-from tasks.bridge import tf_data
+from tasks.bridge import streams
 from tasks.core import randomness
 from tasks.core.chunks import Chunk
 from tasks.core.definition import Definition
@@ -130,7 +130,7 @@ class FileSource(Definition, seqio.DataSource):
         return asked
 
     def pool_size(self, split: str) -> int | None:
-        """How many examples are shuffled together when uncached; None to go by their bytes."""
+        """How many examples are shuffled together when uncached; None to go by their size."""
         return None
 
     def globs_of(self, split: str) -> list[str]:
@@ -177,8 +177,7 @@ class FileSource(Definition, seqio.DataSource):
         skipped: collections.Counter[str] = collections.Counter()
         parts = self.read_numbered(split, piece, skipped)
         yield from (part.chunk for part in parts if part.chunk.num_rows)
-        for path, count in skipped.items():
-            logging.warning("Skipped %d bad rows in %s.", count, path)
+        log_skipped(skipped)
 
     def read_numbered(
         self, split: str, piece: Piece, skipped: collections.Counter[str]
@@ -224,22 +223,7 @@ class FileSource(Definition, seqio.DataSource):
             pieces = self.pieces([files[index] for index in order], _PIECE_BYTES)
             return PieceStream(pieces, functools.partial(self.read, split), state)
 
-        dataset = tf_data.from_stream(open_stream, self.schema, seed, shuffle)
-        return dataset.shard(*own_examples) if own_examples else dataset
-
-    def get_dataset_for_replay(
-        self, split: str, shuffle: bool, seed: int | None, shard_info: seqio.ShardInfo | None
-    ) -> tf.data.Dataset:
-        """`get_dataset`, with the order of files that a loader's saved states count on."""
-        files, own_examples = self._part_of_host(split, shard_info)
-        orders = np.random.default_rng(seed) if shuffle and own_examples is None else None
-
-        def read() -> Iterator[Chunk]:
-            order = orders.permutation(len(files)) if orders else range(len(files))
-            for piece in self.pieces([files[index] for index in order], _PIECE_BYTES):
-                yield from self.read(split, piece)
-
-        dataset = tf_data.from_chunks(read, self.schema)
+        dataset = streams.to_dataset(open_stream, self.schema, seed, shuffle)
         return dataset.shard(*own_examples) if own_examples else dataset
 
     def _part_of_host(
@@ -252,6 +236,12 @@ class FileSource(Definition, seqio.DataSource):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.globs})"
+
+
+def log_skipped(skipped: collections.Counter[str]) -> None:
+    """Says how many bad rows were left out of each file."""
+    for path, count in skipped.items():
+        logging.warning("Skipped %d bad rows in %s.", count, path)
 
 
 def cut_bytes(file: File, size: int) -> list[Piece]:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tasks.core import chunks
+from tasks.core.ranges import offsets_of
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.sources import lines
@@ -85,7 +86,7 @@ class InputType:
             return {name: pa.array(values, chunks.TEXT)}
         levels = []
         for _ in range(self.depth - self._innermost):
-            levels.append(chunks.offsets_of([len(value) for value in values]))
+            levels.append(offsets_of([len(value) for value in values]))
             values = list(itertools.chain.from_iterable(values))
         id_type = np.int32 if self.size <= 2**31 else np.int64
         parts = {name: (values, np.float32 if self.kind == "dense_vector" else id_type)}
@@ -102,7 +103,7 @@ class InputType:
                 )
             )
             is_scalar = self.kind == "integer_value" and not self.depth
-            own = [] if is_scalar else [chunks.offsets_of([len(array) for array in arrays])]
+            own = [] if is_scalar else [offsets_of([len(array) for array in arrays])]
             inner = [self.size] if self.kind == "dense_vector" and self.depth else []
             columns[feature] = chunks.nest(flat, [*levels, *own], inner)
         return columns

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tasks.core import chunks
+from tasks.core.ranges import offsets_of
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import lines, table_layout
@@ -147,7 +148,7 @@ class _Rows:
         ):
             return None
         if self._quoted and b'"' in data:
-            whole = chunks.from_text_bytes(data, chunks.offsets_of([len(data)]))
+            whole = chunks.from_text_bytes(data, offsets_of([len(data)]))
             if not pc.match_substring_regex(whole, self._well_quoted)[0].as_py():
                 return None
         names = [str(index) for index in range(layout.width)]
@@ -259,7 +260,7 @@ def _first_lines(data: bytes, columns: list[pa.Array]) -> np.ndarray:
         return filled
     # Empty lines belong to no row or lie within a cell, so count the others alone.
     inner = sum(pc.count_substring_regex(column, "\n+").to_numpy() for column in columns)
-    return filled[chunks.offsets_of(np.add(inner, 1))[:-1]]
+    return filled[offsets_of(np.add(inner, 1))[:-1]]
 
 
 def _last_quoted_start(data: bytes, delimiter: bytes) -> int:

@@ -110,6 +110,6 @@ def _filled_lines(data: bytes) -> tuple[pa.Array, np.ndarray]:
     parts = chunks.from_text_bytes(data, np.r_[0, (ends[:, None] + [0, 1]).ravel(), len(data)])
     is_blank = pc.ascii_is_space(parts.view(pa.large_string())).to_numpy(zero_copy_only=False)
     is_filled = ~is_blank & (np.diff(chunks.text_bytes(parts)[1]) > 0)
-    # `filter` may add a null bitmap, and the size of a chunk decides where a shuffled window ends.
+    # `filter` may add a null bitmap, and the size of a chunk decides where the tool cuts its runs.
     texts = chunks.from_text_bytes(*chunks.text_bytes(parts.filter(is_filled)))
     return texts, np.flatnonzero(is_filled) // 2

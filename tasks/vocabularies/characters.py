@@ -18,6 +18,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from tasks.bridge import seqio_private
 from tasks.core import chunks
+from tasks.core.ranges import offsets_of
 from tasks.vocabularies import tokenizers_library
 from tasks.vocabularies.byte import FIRST_BYTE_ID
 from tasks.vocabularies.hugging_face import HuggingFace
@@ -84,7 +85,7 @@ def _byte_level_pieces(file: TokenizerJson) -> _Pieces:
     ordinary = {i: token for i, token in file.tokens.items() if i not in file.added_ids}
     tokens = [ordinary.get(i) or " " for i in range(file.size + 1)]
     data = byte_of.take(np.frombuffer("".join(tokens).encode("utf-32-le"), "<u4"), mode="clip")
-    offsets = chunks.offsets_of(_lengths(tokens))
+    offsets = offsets_of(_lengths(tokens))
     spelling = chunks.from_text_bytes(data, offsets)
     width = chunks.count_per_row(_starts_character(data), offsets).astype(np.int32)
     return _Pieces(width, None, functools.partial(_broken_by_parts, spelling, _not_utf8(spelling)))

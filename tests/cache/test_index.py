@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import tasks
 from tasks import preprocessors
+from tasks.cache.records import Records
 from tests import helpers
 from tests.helpers import write
 
@@ -37,7 +38,13 @@ def indexed(tool, source, steps=(), split="train"):
     rows = build.rows(split, numbers)
     assert rows["lengths:targets"].tolist() == list(map(len, ids))
     assert (rows["bytes"] == messages.spans[:, 1] - messages.spans[:, 0] + 16).all()
-    return list(zip(map(helpers.decode, ids), build.origins(split, numbers), strict=True))
+    return list(
+        zip(
+            map(helpers.decode, ids),
+            Records(build, split).origins(np.arange(len(ids))),
+            strict=True,
+        )
+    )
 
 
 def parquet_bytes():

@@ -7,18 +7,11 @@ import seqio
 import tensorflow as tf
 
 import tasks
-from tasks.reading import windows
 from tests import helpers
 from tests.helpers import plain, prose, text_task, texts, write
 
 P, CACHE = seqio.preprocessors, seqio.CacheDatasetPlaceholder()
 LINES = prose(300)
-
-
-@pytest.fixture
-def small_windows(monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 4096)
-    monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", 1024)
 
 
 @seqio.map_over_dataset
@@ -181,9 +174,8 @@ def test_a_host_that_would_repeat_anothers_part_is_refused(index):
         text_task("t", LINES).get_dataset(shard_info=seqio.ShardInfo(index, 2))
 
 
-def test_a_large_source_is_divided_by_pieces(monkeypatch):
-    monkeypatch.setattr(windows, "_SHARED_READ_BYTES", 0)
-    monkeypatch.setattr("tasks.reading.pipeline._PIECE_BYTES", 1000)
+def test_a_large_source_is_divided_by_pieces(sizes):
+    sizes(shared_bytes=0, kept_bytes=0, piece_bytes=1000)
     task = text_task("t", LINES)
     parts = [
         texts(task.get_dataset(None, seed=h, shard_info=seqio.ShardInfo(h, 3))) for h in range(3)
@@ -250,39 +242,6 @@ def test_missing_things_are_named(tool):
     tool()
     with pytest.raises(KeyError, match="--enable_char_counts"):
         seqio.mixing_rate_num_characters(task, char_count_name="targets_chars")
-
-
-def test_every_way_to_iterate_gives_the_same_examples():
-    """Our dataset has iterators of its own, which must act like TensorFlow's."""
-    dataset = helpers.text_task("t", helpers.prose(9)).get_dataset(None, shuffle=False)
-    stock = dataset.prefetch(0)
-    expected = helpers.plain(stock)
-    assert helpers.plain(dataset) == helpers.plain(dataset.as_numpy_iterator()) == expected
-    assert list(next(iter(dataset))) == list(next(iter(stock)))
-    assert not next(dataset.as_numpy_iterator())["targets"].flags.writeable
-
-    @tf.function
-    def count(examples):
-        total = 0
-        for example in examples:
-            total += tf.size(example["targets"])
-        return total
-
-    assert (
-        count(dataset)
-        == count(iter(dataset))
-        == sum(len(example["targets"]) for example in expected)
-    )
-    iterator = iter(dataset)
-    assert (
-        helpers.plain([tf.function(lambda: next(iterator))(), iterator.get_next()]) == expected[:2]
-    )
-    arrays, resumed = dataset.as_numpy_iterator(), dataset.as_numpy_iterator()
-    next(arrays)
-    resumed.restore(arrays.save())
-    assert helpers.plain(resumed) == expected[1:]
-    with tf.experimental.async_scope():
-        assert helpers.plain(dataset) == expected
 
 
 def test_a_label_beside_targets_does_not_turn_splitting_into_trimming():

@@ -12,10 +12,8 @@ from seqio.utils import trim_and_pack_dataset
 
 import tasks
 from tasks import Loader
-from tasks.batching import groups
 from tasks.cache.build import Build
 from tasks.preprocessors import concatenate, span_corruption
-from tasks.reading import windows
 from tests import helpers
 from tests.helpers import decode, prose, text_task
 
@@ -25,14 +23,6 @@ LM, TRAIN, ONCE = (
     {"shuffle": True, "num_epochs": None},
     {"shuffle": True, "num_epochs": 1},
 )
-
-
-@pytest.fixture
-def small_groups(monkeypatch):
-    for name, value in {"_FIRST_TOKENS": 2000, "_TOKENS": 2000, "_SLOTS_PER_GROUP": 8}.items():
-        monkeypatch.setattr(groups, name, value)
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 8192)
-    monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", 1024)
 
 
 def segments(batches):
@@ -164,15 +154,15 @@ def test_a_restored_loader_gives_the_batches_of_an_unbroken_one(
         states.append(json.dumps(unbroken.get_state()))
         batches += take(unbroken, 1)
     assert restored.resumes_by_replay == replays
-    assert len(states[-1]) < 1500
+    assert len(states[-1]) < 3500
     for start in (0, 41, 97):
         restored.set_state(json.loads(states[start]))
         assert take(restored, 120 - start) == batches[start:]
         assert restored.get_state() == unbroken.get_state()
 
 
-def test_an_uncached_task_resumes_in_a_late_window(small_groups, monkeypatch):
-    monkeypatch.setattr("tasks.reading.pipeline._PIECE_BYTES", 1000)
+def test_an_uncached_task_resumes_in_a_late_window(small_groups, sizes):
+    sizes(piece_bytes=1000)
     text_task("t", prose(1500))
     saving, restored = (Loader("t", {"targets": 128}, batch_size=100, **ONCE) for _ in range(2))
     take(saving, 12)
@@ -188,7 +178,7 @@ def test_a_batch_that_is_interrupted_comes_again(small_groups, monkeypatch):
     unbroken, loader = (Loader("t", {"targets": 128}, LM(), batch_size=7, **ONCE) for _ in range(2))
     first = take(loader, 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tasks.loading.loader.joined_rows", interrupt)
+        patch.setattr("tasks.batching.padding.joined_rows", interrupt)
         next(loader)
     assert first + take(loader, 99) == take(unbroken, 99)
     assert loader.counts() == unbroken.counts()

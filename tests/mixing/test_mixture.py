@@ -149,13 +149,16 @@ def test_unimax_caps_what_is_delivered(tool):
 @given(st.lists(st.floats(1e-5, 1), min_size=1, max_size=9), st.integers(0, 99))
 def test_the_schedule_holds_every_rate(weights, seed):
     shares = np.array(weights) / sum(weights)
-    draws = np.concatenate([schedule.draws(shares, number, np.inf, seed) for number in range(6)])
-    assert (
-        np.abs(np.bincount(draws, minlength=len(shares)) - shares * 6 * schedule.ROUND).max() <= 1
-    )
-    assert np.abs(
-        np.bincount(draws[3000:5000], minlength=len(shares)) - shares * 2000
-    ).max() <= 3 + len(shares)
+    planned, rounds = schedule.Schedule([], 1, seed), []
+    for number in range(6):
+        drawn = planned.draw(dict(enumerate(shares)), 4096)
+        counts = np.array([drawn.get(task, 0) for task in range(len(shares))])
+        order = np.argsort(schedule.times(counts, counts, seed, number))
+        rounds.append(np.repeat(np.arange(len(shares)), counts)[order])
+    draws = np.concatenate(rounds)
+    assert np.abs(np.bincount(draws, minlength=len(shares)) - shares * 6 * 4096).max() <= 1
+    middle = np.bincount(draws[3000:5000], minlength=len(shares))
+    assert np.abs(middle - shares * 2000).max() <= 3 + len(shares)
 
 
 def test_phases_switch_at_their_points_and_tasks_read_on():

@@ -417,15 +417,15 @@ def test_every_format_from_s3_and_gin_divides_among_hosts(tool, bucket):
         for use_cached in (False, True):
             seen = []
             for host in range(2):
-                request = tasks.reading.pipeline.Request(
+                request = tasks.reading.request.Request(
                     use_cached=use_cached, shard_info=seqio.ShardInfo(host, 2)
                 )
                 stream = tasks.reading.pipeline.Pipeline(
                     describe(seqio.TaskRegistry.get("t" + kind)), request
-                ).stream(host)
+                ).stream(host, tasks.reading.sizes.DEFAULT)
                 seen += [
                     t.decode()
-                    for chunk in tasks.bridge.tf_data.drain(stream)
+                    for chunk in iter(stream.read, None)
                     for t in chunk["targets_pretokenized"].to_pylist()
                 ]
             assert collections.Counter(seen) == collections.Counter(content)

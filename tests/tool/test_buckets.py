@@ -71,8 +71,8 @@ def test_another_machines_claim_has_the_buckets_time(bucket):
     assert abs(storage.modified(f"{bucket.url}/claim") - time.time()) < 60
 
 
-def test_a_build_and_an_epoch_fetch_little_more_than_the_cache(tool, bucket, monkeypatch):
-    monkeypatch.setattr("tasks.reading.windows.WINDOW_BYTES", 1)
+def test_a_build_and_an_epoch_fetch_little_more_than_the_cache(tool, bucket, sizes):
+    sizes(256 << 10, window_tokens=1, least_window_tokens=1)
     write("data/1", prose(3000) * 4)
     tool("--gin_file=a.gin", "--min_shards=2")
     size = sum(helpers.build_of(seqio.TaskRegistry.get("a")).shards("train").values())

@@ -90,14 +90,10 @@ def test_each_reads_what_the_other_writes(tool, sentence_model):
         assert read_with_seqio("ours", name, split) == (spec, expected)
         for root in ("ours", "theirs"):
             seqio.set_global_cache_dirs([root])
-            request = tasks.reading.pipeline.Request(split=split, use_cached=True)
-            windows = tasks.reading.pipeline.Pipeline(
-                describe(seqio.TaskRegistry.get(name)), request
-            ).windows
+            request = tasks.reading.request.Request(split=split, use_cached=True)
+            route = tasks.reading.route.Route(describe(seqio.TaskRegistry.get(name)), request)
             found = [
-                dict(sorted(row.items()))
-                for chunk in windows.read(0, 0, 1)
-                for row in chunk.to_pylist()
+                dict(sorted(row.items())) for chunk in route.inputs() for row in chunk.to_pylist()
             ]
             assert sorted(found, key=repr) == expected
 

@@ -39,9 +39,7 @@ def take(loader, count):
     return [batch["targets"].tolist() for batch in itertools.islice(loader, count)]
 
 
-def test_a_loader_and_its_states_outlive_a_rebuild(tool, monkeypatch):
-    monkeypatch.setattr("tasks.reading.windows.WINDOW_BYTES", 1)
-    monkeypatch.setattr("cache_tool.building.pass_two._BLOCK_BYTES", 1024)
+def test_a_loader_and_its_states_outlive_a_rebuild(tool, small_groups):
     task = text_task("a", prose(3000), shuffle_buffer_size=1)
     text_task("b", prose(100))
     tasks.register(tasks.Mixture("m", ["a", "b"], tasks.rates.Tokens()))
