@@ -14,6 +14,7 @@ NAMES = (
     "formats",
     "appending",
     "loading",
+    "hosts",
     "peers",
     "examples",
     "steps",

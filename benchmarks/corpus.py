@@ -34,9 +34,9 @@ def write(path: Path, lines: list[str]) -> None:
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
-def write_sharded(folder: Path, lines: list[str], shards: int = 8) -> None:
+def write_sharded(folder: Path, lines: list[str], shards: int = 8, suffix: str = "txt") -> None:
     for k in range(shards):
-        write(folder / f"train-{k:05d}.txt", lines[k::shards])
+        write(folder / f"train-{k:05d}.{suffix}", lines[k::shards])
 
 
 def paragraphs(folder: Path) -> list[str]:

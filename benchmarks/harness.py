@@ -5,6 +5,7 @@ import importlib
 import json
 import operator
 import os
+import pathlib
 import subprocess
 import sys
 import tempfile
@@ -23,11 +24,22 @@ class Timing:
     result: Any = None
 
 
-def command(*arguments: str) -> Timing:
+def environment(name: str, *packages: str) -> str:
+    """The Python of an environment with these packages, for a peer that ours cannot hold."""
+    folder = pathlib.Path("environments", name).absolute()
+    python = str(folder / "bin/python")
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        (folder / "ready").touch()
+    return python
+
+
+def command(*arguments: str, python: str = sys.executable) -> Timing:
     """A whole Python command, imports and all. The result is what it printed."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=out, stderr=err)
+        process = subprocess.Popen([python, *arguments], stdout=out, stderr=err)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         out.seek(0)
@@ -37,10 +49,15 @@ def command(*arguments: str) -> Timing:
         return Timing(seconds, usage.ru_maxrss / 1024, out.read())
 
 
-def call(function: Callable[..., Any], *arguments: Any) -> Timing:
+def call(function: Callable[..., Any], *arguments: Any, python: str = sys.executable) -> Timing:
     """A function that returns `(seconds, result)`, and so leaves its imports out."""
     timing = command(
-        "-m", "benchmarks.harness", function.__module__, function.__name__, json.dumps(arguments)
+        "-m",
+        "benchmarks.harness",
+        function.__module__,
+        function.__name__,
+        json.dumps(arguments),
+        python=python,
     )
     timing.seconds, timing.result = json.loads(timing.result.splitlines()[-1])
     return timing

@@ -1,8 +1,11 @@
 """The corpora and vocabularies, in the working folder."""
 
+import itertools
+import json
 import pathlib
 import random
 import shutil
+import sysconfig
 
 import huggingface_hub
 
@@ -11,6 +14,7 @@ from benchmarks import corpus
 T5, GPT2, XLMR = "t5.model", "gpt2.json", "xlmr.json"
 SIZES = ("tiny", "gcide")  # Every feature is timed on these two.
 FEW_TASKS, MANY_TASKS = 200, 2000
+_WEB_BYTES = 255_000_000
 
 
 def prepare() -> None:
@@ -35,6 +39,35 @@ def repeated(times: int, files: int, name: str = "gcide") -> str:
         for index in range(files):
             corpus.write(folder / f"{index:05}.txt", lines[index::files])
     return f"{folder}/*.txt"
+
+
+def web() -> str:
+    """The glob of 250 MB of JSON Lines like a crawl's, in which no text is repeated.
+
+    It has English prose, 26 languages, and the installed packages' code, in shuffled documents
+    whose lengths are log-normal about a mean of 4,800 characters.
+    """
+    folder, numbers = pathlib.Path("corpus/web"), random.Random(0)
+    if folder.exists():
+        return f"{folder}/*.jsonl"
+    packages = sorted(pathlib.Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    code = dict.fromkeys(path.read_text("utf-8", "replace") for path in packages)
+    texts = [
+        "\n".join(_lines("gcide_one/*.txt")),
+        "\n".join(_lines("handbook/*.txt")),
+        "".join(code),
+    ]
+    rows: dict[str, None] = {}
+    size = 0
+    for text in texts:
+        lengths = (int(numbers.lognormvariate(7.98, 1)) + 50 for _ in itertools.count())
+        for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
+            if start >= len(text) or size >= _WEB_BYTES:
+                break
+            row = json.dumps({"text": text[start:stop]}, ensure_ascii=False)
+            rows[row], size = None, size + len(row.encode())
+    corpus.write_sharded(folder, numbers.sample(list(rows), len(rows)), 50, "jsonl")
+    return f"{folder}/*.jsonl"
 
 
 def _lines(pattern: str) -> list[str]:

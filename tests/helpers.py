@@ -139,6 +139,12 @@ def stock_texts(name, split="train", root="cache"):
     return texts(source.get_dataset(split, shuffle=False))
 
 
+def stored_ids(shard):
+    """The `targets` in a shard, as TensorFlow reads them."""
+    examples = map(tf.train.Example.FromString, tf.data.TFRecordDataset(shard).as_numpy_iterator())
+    return [list(example.features.feature["targets"].int64_list.value) for example in examples]
+
+
 def edit(path, old, new):
     text = pathlib.Path(path).read_text()
     assert old in text

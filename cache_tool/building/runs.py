@@ -107,4 +107,4 @@ def _bytes(run: Run, start: int, size: int) -> np.ndarray:
         raise TaskcacheError(
             f"The temporary file {run.path} is shorter than it was written. Run the command again."
         )
-    return data
+    return np.asarray(data)

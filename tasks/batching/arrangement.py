@@ -54,12 +54,14 @@ def packed(lengths: np.ndarray, widths: Sequence[int]) -> Arrangement:
     from tasks.batching import kernels
 
     capacity = np.array(widths, np.int64)
-    by_size = np.lexsort((*lengths.T, -(lengths / capacity).max(axis=1)))
+    ties = lengths.T if len(widths) > 1 else ()
+    by_size = np.lexsort((*ties, -(lengths / capacity).max(axis=1)))
     placed = kernels.first_fit(np.ascontiguousarray(lengths[by_size]), capacity)
     # Rows are opened in the order of their numbers.
     longest = by_size[np.diff(np.maximum.accumulate(placed), prepend=-1) > 0]
+    is_longest = np.bincount(longest, minlength=len(lengths))
     rows = np.empty(len(lengths), np.int64)
-    rows[by_size] = np.argsort(np.argsort(longest))[placed]
+    rows[by_size] = (np.cumsum(is_longest) - 1)[longest][placed]
     return _rows(
         np.argsort(rows, kind="stable"),
         offsets_of(np.bincount(rows)),

@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import threading
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,16 +24,14 @@ class Progress:
     delivered: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     group: Group
     slot: int
     drawn: np.ndarray
     delivered: np.ndarray  # Before the group's `first_slot`.
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """This host's slots of one step."""
 
     stretches: list[tuple[Group, slice]]

@@ -148,20 +148,19 @@ class Group:
         self.slots = len(arranged)
 
         steps = (turn - first_slot + np.arange(self.slots)) % batcher.slots_per_step
-        places = np.flatnonzero(steps // batcher.slots_per_batch == batcher.host.index)
-        slots = places
+        is_own = steps // batcher.slots_per_batch == batcher.host.index
+        own = np.flatnonzero(is_own)
         if batcher.own_seed is not None:
-            slots = places[randomness.permutation(len(places), batcher.own_seed, made.number)]
-        # Where in the group this host delivers a slot, and which slot that is.
-        self._own_places, self._own_slots = (
-            places[places >= first_slot],
-            slots[places >= first_slot],
-        )
+            own = own[randomness.permutation(len(own), batcher.own_seed, made.number)]
+        # This host's slots that are left, and how many it delivers before each place.
+        self._own_slots = own[np.count_nonzero(is_own[:first_slot]) :]
+        is_own[:first_slot] = False
+        self._own_before = offsets_of(is_own).tolist()
         self._fetched: tuple[Chunk, np.ndarray | None, Slicer] | None = None
 
     def own(self, start: int, stop: int) -> slice:
         """Which of this host's slots are delivered between these places."""
-        return slice(*np.searchsorted(self._own_places, [start, stop]).tolist())
+        return slice(self._own_before[start], self._own_before[stop])
 
     def fetch(self) -> tuple[Chunk, np.ndarray | None, Slicer]:
         """Reads this host's tokens, if that has not been done."""

@@ -24,6 +24,7 @@ EXAMPLE = np.dtype(
         )
     ]
 )
+_BLOCK = 16
 
 
 @compiled
@@ -33,23 +34,31 @@ def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     """
     count, features = lengths.shape
     free = np.empty((count, features), np.int64)
+    # For each block of rows, at least the most that one of them has free.
+    most_free = np.empty((count // _BLOCK + 1, features), np.int64)
     rows = np.empty(count, np.int64)
-    used = full = 0
+    used = 0
     for example in range(count):
-        row = full
+        row = 0
         # The rows that had no room for the last example have none for one at least as long.
         if example and _fits(lengths, example - 1, lengths, example):
-            row = max(row, rows[example - 1])
+            row = rows[example - 1]
         while row < used and not _fits(lengths, example, free, row):
             row += 1
+            if row % _BLOCK == 0:
+                for feature in range(features):
+                    most_free[row // _BLOCK - 1, feature] = free[row - _BLOCK : row, feature].max()
+                while row + _BLOCK <= used and not _fits(
+                    lengths, example, most_free, row // _BLOCK
+                ):
+                    row += _BLOCK
         if row == used:
-            _copy(capacity, features, free[row])
+            for feature in range(features):
+                free[row, feature] = most_free[row // _BLOCK, feature] = capacity[feature]
             used += 1
         for feature in range(features):
             free[row, feature] -= lengths[example, feature]
         rows[example] = row
-        while full < used and not free[full].any():
-            full += 1
     return rows
 
 

@@ -28,6 +28,7 @@ class Build(Cache):
         super().__init__(root, task)
         self.id = id
         self._indexes: dict[str, Index] = {}
+        self._rows_paths: dict[str, list[str]] = {}
 
     @property
     def folder(self) -> str:
@@ -127,9 +128,13 @@ class Build(Cache):
         whole = self.index(split)
         row_type = index.row_type(whole.lengths)
         blocks = whole.blocks[numbers]
-        path_of = functools.cache(functools.partial(self._rows_path, split))
+        if split not in self._rows_paths:
+            self._rows_paths[split] = [
+                self._segment_path(segment, layout.segment_rows_name(number))
+                for segment, number in self._shards_of(split)
+            ]
         ranges = zip(
-            map(path_of, blocks["shard"].tolist()),
+            [self._rows_paths[split][shard] for shard in blocks["shard"].tolist()],
             (whole.first_rows[numbers] * row_type.itemsize).tolist(),
             (blocks["examples"] * row_type.itemsize).tolist(),
             strict=True,
@@ -149,13 +154,6 @@ class Build(Cache):
         for segment in self.manifest.splits[split].segments:
             self.pieces(segment)
 
-    def _rows_path(self, split: str, shard: int) -> str:
-        for segment in self.manifest.splits[split].segments:
-            if shard < len(segment.shard_bytes):
-                break
-            shard -= len(segment.shard_bytes)
-        return self._segment_path(segment, layout.segment_rows_name(shard))
-
     def _shards_of(self, split: str) -> list[tuple[Segment, int]]:
         segments = self.manifest.splits[split].segments
         return [(each, number) for each in segments for number in range(len(each.shard_bytes))]
@@ -170,10 +168,10 @@ class Build(Cache):
         return self._checked(path, storage.read(path), crc32)
 
     def _read_ranges(self, ranges: list[tuple[str, int, int]], checksums: np.ndarray) -> np.ndarray:
-        data = chunks.allocate(sum(size for *_, size in ranges), np.uint8)
+        data = chunks.allocate(sum(each[2] for each in ranges), np.uint8)
         parts = storage.read_ranges(data, ranges)
-        for (path, *_), part, crc32 in zip(ranges, parts, checksums.tolist(), strict=True):
-            self._checked(path, part.data, crc32)
+        for (path, _, _), part, crc32 in zip(ranges, parts, checksums.tolist(), strict=True):
+            self._checked(path, part, crc32)
         return data
 
     def _checked(self, path: str, data: _Bytes, crc32: int) -> _Bytes:

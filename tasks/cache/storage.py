@@ -8,6 +8,7 @@ import contextlib
 import errno
 import itertools
 import json
+import operator
 import os
 import shutil
 import tempfile
@@ -48,39 +49,42 @@ def read_json(path: str) -> Any:
         raise TaskcacheError(f"The cache file {path} is damaged: {error}") from None
 
 
-def read_ranges(buffer: np.ndarray, ranges: Sequence[tuple[str, int, int]]) -> list[np.ndarray]:
+def read_ranges(buffer: np.ndarray, ranges: Sequence[tuple[str, int, int]]) -> list[memoryview]:
     """Reads each (path, start, size) into the next part of `buffer`, and returns those parts.
 
     A part is short if its file ended.
     """
-    starts = itertools.accumulate((size for *_, size in ranges), initial=0)
+    whole, starts = buffer.data, itertools.accumulate((each[2] for each in ranges), initial=0)
     requests = [
-        (buffer[at : at + size], path, start)
+        (whole[at : at + size], path, start)
         for at, (path, start, size) in zip(starts, ranges, strict=False)
     ]
-    if not ranges or not is_url(ranges[0][0]):
-        return _read_from_disk(requests)
-    with concurrent.futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        return list(pool.map(lambda request: _download(*request), requests))
-
-
-def _read_from_disk(requests: list[tuple[np.ndarray, str, int]]) -> list[np.ndarray]:
+    if ranges and is_url(ranges[0][0]):
+        with concurrent.futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            return list(pool.map(lambda request: _download(*request), requests))
     parts = []
-    for path, of_file in itertools.groupby(requests, lambda request: request[1]):
-        with _explained("read", path), open(path, "rb", buffering=0) as file:
-            for buffer, _, start in of_file:
-                parts.append(buffer[: os.preadv(file.fileno(), [buffer.data], start)])
+    # A window takes a little from each of many files, so a buffered file would cost too much.
+    for path, of_file in itertools.groupby(requests, operator.itemgetter(1)):
+        try:
+            file = os.open(path, os.O_RDONLY)
+            try:
+                parts += [part[: os.preadv(file, [part], start)] for part, _, start in of_file]
+            finally:
+                os.close(file)
+        except OSError:
+            with _explained("read", path):
+                raise
     return parts
 
 
-def _download(buffer: np.ndarray, path: str, start: int) -> np.ndarray:
+def _download(buffer: memoryview, path: str, start: int) -> memoryview:
     if not len(buffer):
         return buffer
     end = start + len(buffer)
     data = _request(
         "read", path, lambda filesystem, name: filesystem.cat_file(name, start=start, end=end)
     )
-    buffer.data[: len(data)] = data
+    buffer[: len(data)] = data
     return buffer[: len(data)]
 
 

@@ -17,11 +17,12 @@ from tasks.core.randomness import seed_of
 from tasks.errors import TaskcacheError
 from tasks.migrations import state_1_order
 from tasks.migrations.format_1_digest import Format1Digester
-from tasks.preprocessors.steps import Steps, function_and_keywords
+from tasks.preprocessors.steps import Steps, function_and_keywords, may_filter
 from tasks.preprocessors.tokens import drop_bos
 from tasks.sources.base import FileSource
 
 _ROUND = 4096
+_JOINED = 2048  # Small epochs shared a window, up to this many examples.
 # An example stays in a shuffle buffer for so many turnovers once in 500 million times.
 _TURNOVERS = 20
 _MEANINGS = {
@@ -43,6 +44,7 @@ class Route(Protocol):
     steps: Steps
     buffer: int | None
     shuffles: bool
+    input_schema: Any
 
 
 # The stream of a task from a position on.
@@ -101,7 +103,7 @@ def stream(
     in_tf_data: bool,
 ) -> tuple[dict[str, Any], float]:
     """The fields of a `MixPosition`, and how many rows tf.data had given, if it made them."""
-    old, rounds = state["position"][:2]
+    old = state["position"][0]
     arguments, request = state["arguments"], routes[0].request
     if not old:
         return {}, 0
@@ -111,7 +113,7 @@ def stream(
     if in_tf_data:
         position, again = _replayed("", old if len(routes) == 1 else 0, routes[0], open_task)
         _log(again if len(routes) == 1 or request.num_epochs is None else "all of the pass so far")
-        return {"rounds": rounds, "tasks": {"": position}}, old
+        return {"tasks": {"": position}}, old
     positions, repeats = {}, []
     for route, place in zip(routes, old["tasks"], strict=True):
         if place:
@@ -127,7 +129,7 @@ def stream(
     )
     phase, number, taken = old["schedule"][:3]
     clock = round(starts[min(phase, len(starts) - 1)] / request.host.count)
-    return {"rounds": rounds, "clock": clock + number * _ROUND + taken, "tasks": positions}, 0
+    return {"clock": clock + number * _ROUND + taken, "tasks": positions}, 0
 
 
 def _windowed(old: list[Any], seed: int, route: Route, open_task: OpenTask) -> tuple[Any, str]:
@@ -142,8 +144,7 @@ def _windowed(old: list[Any], seed: int, route: Route, open_task: OpenTask) -> t
         own = seed_of(seed, route.task.name, host.index) if route.shuffles else None
         done, size = state_1_order.window_at(blocks, part, own, epoch, route.buffer or 0, window)
         place["state_1"] = {"part": part, "seed": own, "epoch": epoch, "done": done}
-        # Small windows went through the steps together, up to this many examples.
-        again = f"{max(size, 2048) + 2048 * (size < 2048):,} examples"
+        again = f"{size + _JOINED * (total < _JOINED * host.count):,} examples"
     return position, again
 
 
@@ -155,7 +156,9 @@ def _replayed(name: str, taken: int, route: Route, open_task: OpenTask) -> tuple
     place = position["windows"][0][0]
     last_epoch = open_task(name, {**position, "windows": [[{**place, "epoch": epochs - 1}, 0]]})
     size = sum(chunk.num_rows for chunk in iter(last_epoch.read, None))
-    lingering = _TURNOVERS * (route.buffer or 0) * route.shuffles
+    has_buffer = route.input_schema is None or any(map(may_filter, route.steps.steps))
+    lingering = _TURNOVERS * (route.buffer or 0) if route.shuffles and has_buffer else 0
+    # A random filter or packing makes epochs differ a little.
     place["epoch"] = min(max(0, taken - lingering) // max(1, size + size // 50), epochs - 1)
     return position, f"{taken - place['epoch'] * size:,} examples"
 

@@ -120,7 +120,7 @@ class IndexedWindows:
             following = dataclasses.replace(at, start=max(1, stop))
         seed = randomness.seed_of(self.seed, at.epoch, at.start)
         if self.request.shuffle:
-            numbers = numbers[windows.shuffled(len(numbers), pools, seed)]
+            numbers = numbers[windows.shuffled(len(numbers), pools, seed, "examples")]
         examples = self._examples(numbers, pools)
         return Window(examples, at.to_json(), following.to_json(), following.epoch, seed)
 

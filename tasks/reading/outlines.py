@@ -4,6 +4,8 @@ A span's source is one sequence of one cached example, which is called a documen
 feature stands as the number of its document.
 """
 
+import concurrent.futures
+
 import numpy as np
 import pyarrow as pa
 
@@ -18,7 +20,7 @@ from tasks.preprocessors.tokens import PRETOKENIZED
 
 _TOKENS = pa.large_list(pa.int32())
 # Records are read this much at a time, since most of their bytes may be text that is not kept.
-_READ_BYTES = 8 << 20
+_READ_BYTES, _READ_THREADS = 8 << 20, 2
 
 
 def suffice(records: Records, steps: Steps) -> bool:
@@ -89,9 +91,9 @@ class Fetcher:
         size = max(1, int(_READ_BYTES / self._records.mean_bytes))
         parts, rows = np.divmod(np.arange(len(numbers)), size)
         places = np.searchsorted(self._numbers, numbers)
-        new_parts = [
-            self._records.read(numbers[at : at + size]) for at in range(0, len(rows), size)
-        ]
+        slices = [numbers[at : at + size] for at in range(0, len(numbers), size)]
+        with concurrent.futures.ThreadPoolExecutor(_READ_THREADS) as pool:
+            new_parts = list((pool.map if len(slices) > 1 else map)(self._records.read, slices))
         self._numbers = np.insert(self._numbers, places, numbers)
         self._part_of = np.insert(self._part_of, places, len(self._parts) + parts)
         self._row_of = np.insert(self._row_of, places, rows)

@@ -123,7 +123,8 @@ class Route:
             if pool or not may_keep or pieces.stored_bytes > sizes.kept_bytes:
                 return SequentialWindows(pieces, *arguments, pool)
             examples = Kept(pieces)
-        return IndexedWindows(examples, *arguments, share, self.is_in_outline)
+        in_outline = self.is_in_outline
+        return IndexedWindows(examples, *arguments, share if in_outline else 0, in_outline)
 
     def inputs(self) -> Iterator[Chunk]:
         """The examples before `steps`, in small windows."""

@@ -7,8 +7,8 @@ import dataclasses
 class Sizes:
     """Tokens are those of `chunks.sizes`."""
 
-    # A window of a cache holds the task's share of the first of these, and at least the second.
-    window_tokens: int = 4 << 20
+    # A window in outline holds the task's share of the first. Any window holds the second.
+    window_tokens: int = 16 << 20
     least_window_tokens: int = 512 << 10
     # It grows to hold `shuffle_buffer_size` examples, up to this many tokens for each.
     tokens_per_buffered_example: int = 64 << 10
@@ -33,7 +33,7 @@ class Sizes:
 
     # A loader's groups double from the first size, for a quick first batch, to the second.
     first_group_tokens: int = 128 << 10
-    group_tokens: int = 4 << 20
+    group_tokens: int = 8 << 20
     first_group_examples: int = 4096
     group_examples: int = 256 << 10
     # Long slots make them larger, up to a limit.

@@ -14,7 +14,7 @@ from tasks.core.chunks import Chunk
 from tasks.core.runs import Runs
 from tasks.preprocessors.steps import ORIGIN
 from tasks.reading.windows import Line
-from tasks.sources.base import FileSource, log_skipped
+from tasks.sources.base import FileSource
 from tasks.sources.files import File
 
 # An example's `ORIGIN` is its piece's number above these bits, and its line within them.
@@ -52,14 +52,12 @@ class SourcePieces:
         self.stored_bytes = sum(file.size for file in files)
 
     def read(self, piece: int) -> Iterator[Chunk]:
-        skipped: collections.Counter[str] = collections.Counter()
         lines = 0
-        for part in self._source.read_numbered(self._split, self._pieces[piece], skipped):
+        for part in self._source.read_uncached(self._split, self._pieces[piece]):
             lines = part.lines_in_range or lines
             if part.chunk.num_rows:
                 yield chunks.with_columns(part.chunk, {ORIGIN: part.lines + (piece << _LINE_BITS)})
         self._lines_in[piece] = lines
-        log_skipped(skipped)
 
     def check_total(self, examples: int) -> None:
         """Nothing has counted them before."""

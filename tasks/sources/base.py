@@ -173,11 +173,15 @@ class FileSource(Definition, seqio.DataSource):
         return [piece for file in files for piece in self._cut(file, size)]
 
     def read(self, split: str, piece: Piece) -> Iterator[Chunk]:
-        """A piece's examples. Skipped rows are logged."""
+        """The chunks of `read_uncached` that hold examples."""
+        return (part.chunk for part in self.read_uncached(split, piece) if part.chunk.num_rows)
+
+    def read_uncached(self, split: str, piece: Piece) -> Iterator[NumberedChunk]:
+        """`read_numbered` for a reader without a cache. Skipped rows are logged."""
         skipped: collections.Counter[str] = collections.Counter()
-        parts = self.read_numbered(split, piece, skipped)
-        yield from (part.chunk for part in parts if part.chunk.num_rows)
-        log_skipped(skipped)
+        yield from self.read_numbered(split, piece, skipped)
+        for path, count in skipped.items():
+            logging.warning("Skipped %d bad rows in %s.", count, path)
 
     def read_numbered(
         self, split: str, piece: Piece, skipped: collections.Counter[str]
@@ -236,12 +240,6 @@ class FileSource(Definition, seqio.DataSource):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.globs})"
-
-
-def log_skipped(skipped: collections.Counter[str]) -> None:
-    """Says how many bad rows were left out of each file."""
-    for path, count in skipped.items():
-        logging.warning("Skipped %d bad rows in %s.", count, path)
 
 
 def cut_bytes(file: File, size: int) -> list[Piece]:

@@ -15,7 +15,6 @@ import gin
 import numpy as np
 import pyarrow as pa
 
-from tasks.core.chunks import Chunk
 from tasks.core.remote import is_url
 from tasks.core.splits import is_training
 from tasks.core.stable_names import stable_name
@@ -64,8 +63,8 @@ def provider(
             process. It may set `settings.input_types`, and anything that the generator needs.
         should_shuffle: uncached, whether a caller's `shuffle=True` is heeded. By default, for
             training splits.
-        pool_size: uncached, how many examples (not tokens) are shuffled together. By default, some
-            megabytes.
+        pool_size: uncached, how many examples (not tokens) are shuffled together. By default, up
+            to 256 MB of them.
         keep_in_memory: uncached, whether later passes reuse the first one's examples.
     """
     if callable(input_types):
@@ -119,7 +118,7 @@ class Provider(FileSource):
         # Set by `tasks.load`, for the configurables that the generator calls.
         self.gin_scope: list[str] | None = None
         self._settings: dict[str, types.SimpleNamespace] = {}
-        self._kept: dict[tuple[str, Piece], list[Chunk]] = {}
+        self._kept: dict[tuple[str, Piece], list[NumberedChunk]] = {}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -169,11 +168,11 @@ class Provider(FileSource):
             raise file_access.NoFilesError(f"The file list {self.globs_of(split)} names no file.")
         return paths
 
-    def read(self, split: str, piece: Piece) -> Iterator[Chunk]:
+    def read_uncached(self, split: str, piece: Piece) -> Iterator[NumberedChunk]:
         if not self._generator(self._stored_in(split)).keep_in_memory:
-            return super().read(split, piece)
+            return super().read_uncached(split, piece)
         if (split, piece) not in self._kept:
-            self._kept[split, piece] = list(super().read(split, piece))
+            self._kept[split, piece] = list(super().read_uncached(split, piece))
         return iter(self._kept[split, piece])
 
     @property

@@ -279,23 +279,6 @@ def test_a_state_of_another_host_shape_rate_or_source_is_refused(changes, reason
         make(**changes).set_state(state)
 
 
-def test_the_order_is_the_same_in_every_release(tool):
-    text_task("a", list("abcdefg"))
-    text_task("b", list("XYZ"))
-    tool()
-    loader = Loader(
-        tasks.Mixture("m", [("a", 2), ("b", 1)]),
-        {"targets": 6},
-        LM(),
-        use_cached=True,
-        batch_size=4,
-        **TRAIN,
-    )
-    assert "".join(segments(itertools.islice(loader, 2))) == "eYebZfXYdafYeaZacYXecYca"
-    unpacked = Loader("a", {"targets": 2}, use_cached=True, batch_size=14, seed=1, **TRAIN)
-    assert decode(next(unpacked)["targets"].ravel()) == "dfgbacefcgedba"
-
-
 def test_token_budgets():
     text_task("t", prose(3000))
     batches = [

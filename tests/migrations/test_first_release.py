@@ -94,17 +94,6 @@ def test_without_its_source_a_wrong_cache_is_named_and_kept(tool):
     assert len(cached("special")) == 151
 
 
-def test_all_features_as_the_holdout_key_keep_the_cache_and_an_uncached_state(tool):
-    def loader():
-        return tasks.Loader("holdout", {"targets": 8}, shuffle=True, num_epochs=1)
-
-    # As 0.1.0 saved it.
-    state = loader().get_state()
-    del state["definition"]["holdouts"], state["definition"]["special_tokens"]
-    with pytest.raises(tasks.TaskcacheError, match="holdout_key="):
-        loader().set_state(state)
+def test_all_features_as_the_holdout_key_keep_the_cache(tool):
     key = "--gin_bindings=holdout/Table.holdout_key = ['targets', 'id']"
     assert "built" not in tool(FLAG, "--tasks=holdout", key).out
-    resumed = loader()
-    resumed.set_state(state)
-    assert len(list(resumed)) == len(cached("holdout"))

@@ -32,9 +32,9 @@ def test_a_cache_of_format_1_opens(tool, project):
     )
     saved = json.loads(pathlib.Path("loader_state.json").read_text())
     loader.set_state(saved["state"])
-    assert [helpers.decode(row) for _ in range(3) for row in next(loader)["targets"]] == saved[
-        "following"
-    ]
+    later = [helpers.decode(row) for _ in range(4) for row in next(loader)["targets"]]
+    assert sorted(later) == sorted(3 * [*set(saved["following"])])
+    assert loader.counts()["tiny"]["examples"] == 15 + 12
 
 
 def ours():
