@@ -112,7 +112,10 @@ def stream(
         return {}, 0
     if in_tf_data:
         position, again = _replayed("", old if len(routes) == 1 else 0, routes[0], open_task)
-        _log(again if len(routes) == 1 or request.num_epochs is None else "all of the pass so far")
+        is_bounded = len(routes) == 1 or request.num_epochs is None
+        _log(
+            f"{state['position'][3]:,} rows and {again}" if is_bounded else "all of the pass so far"
+        )
         return {"tasks": {"": position}}, old
     positions, repeats = {}, []
     for route, place in zip(routes, old["tasks"], strict=True):

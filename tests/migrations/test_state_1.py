@@ -59,7 +59,7 @@ def before(name, host=0):
         ("in order", 1100, "about 1,048,576 tokens, 1,0"),
         ("uncached", 2000, "an epoch of 'large'"),
         ("replayed", 2700, "2,069 examples of 'plain'"),
-        ("own converter", 2900, "2,833 examples"),
+        ("own converter", 3000, "167 rows and 2,833 examples"),
     ],
 )
 def test_a_finite_run_skips_nothing_and_says_what_comes_again(
