@@ -13,6 +13,7 @@ NAMES = (
     "throughput",
     "formats",
     "appending",
+    "cleaning",
     "loading",
     "hosts",
     "peers",

@@ -76,7 +76,7 @@ def run() -> None:
     pathlib.Path("web.gin").write_text("\n".join(statements))
     harness.command("-m", "cache_tool", "--gin_file=web.gin", "--output_cache_dir=web_cache")
     harness.call(write_tokens)
-    python = harness.environment("datatrove", "datatrove[processing]==0.10.1", "torch==2.13.0")
+    python = harness.environment("datatrove", *inputs.DATATROVE)
     one, theirs = harness.in_turns(
         lambda: harness.call(read, 1), lambda: harness.call(read_with_datatrove, python=python)
     )

@@ -14,6 +14,7 @@ from benchmarks import corpus
 T5, GPT2, XLMR = "t5.model", "gpt2.json", "xlmr.json"
 SIZES = ("tiny", "gcide")  # Every feature is timed on these two.
 FEW_TASKS, MANY_TASKS = 200, 2000
+DATATROVE = ("datatrove[processing]==0.10.1", "spacy", "torch==2.13.0")
 _WEB_BYTES = 255_000_000
 
 

@@ -50,6 +50,9 @@ def show(
                     status,
                 )
             )
+            if written and written.funnel:
+                label = f"'{task.name}' ({split})"
+                remarks.append(terminal.funnel(label, written.funnel, written.examples))
             if unknown and unknown >= _MANY_UNKNOWN:
                 remarks.append(
                     f"warning: {unknown:.1%} of the tokens of '{task.name}' ({split}) are unknown"

@@ -9,9 +9,7 @@ os.environ.update(
 # gcsfs would ask a second service what kind of bucket it has.
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
-import contextlib
 import dataclasses
-import io
 import sys
 
 import hypothesis
@@ -20,7 +18,6 @@ import sentencepiece
 import seqio
 import tensorflow_datasets as tfds
 
-import cache_tool
 from tasks.reading import sizes as order_sizes
 from tests import helpers
 
@@ -71,13 +68,6 @@ def small_groups(sizes, small_windows):
     sizes(first_group_tokens=2000, group_tokens=2000, first_group_slots=8, group_slots=8)
 
 
-@dataclasses.dataclass
-class Result:
-    status: int
-    out: str
-    err: str
-
-
 @pytest.fixture
 def tool():
     """Runs the tool in this process, on what is registered. It must succeed unless `fails` says what it prints."""
@@ -88,9 +78,7 @@ def tool():
             and seqio.TaskRegistry.names()
         ):
             arguments = (*arguments, "--module_import=tasks")
-        out, err = io.StringIO(), io.StringIO()
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            result = Result(cache_tool.main(arguments), out.getvalue(), err.getvalue())
+        result = helpers.run_tool(*arguments)
         if fails is None:
             assert result.status == 0, result.err
         else:

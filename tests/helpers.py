@@ -1,4 +1,7 @@
+import contextlib
+import dataclasses
 import functools
+import io
 import json
 import os
 import pathlib
@@ -14,6 +17,7 @@ import pytest
 import seqio
 import tensorflow as tf
 
+import cache_tool
 import tasks
 from tasks.bridge.descriptions import describe
 from tasks.reading import finding
@@ -161,6 +165,19 @@ def forget_definitions(project="."):
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(os.path.abspath(project) + os.sep):
             del sys.modules[name]
+
+
+@dataclasses.dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+def run_tool(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        return Result(cache_tool.main(arguments), out.getvalue(), err.getvalue())
 
 
 def start(*arguments, **options):

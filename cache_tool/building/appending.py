@@ -97,6 +97,8 @@ def _append_to(build: Build, inspection: Inspection) -> Append | None:
         return None
     if here.input_change(recorded, hashes, thorough=True) or inspections.damage(build):
         return None
+    if inspection.evaluation_change(build):
+        return None
     are_last = {
         split: here.listing(split).files[: len(each.kept)] == each.kept
         for split, each in differences.items()

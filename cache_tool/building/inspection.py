@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 
-from cache_tool.building import sample, upgrades
+from cache_tool.building import decontaminating, sample, upgrades
 from cache_tool.building.observing import Observer
 from tasks.bridge.descriptions import TaskDescription
 from tasks.cache.build import Build
 from tasks.cache.manifest import NewerFormatError
 from tasks.errors import TaskcacheError, TransientError
 from tasks.migrations.format_1 import Format1Build
+from tasks.preprocessors.word_runs import WordRuns
 from tasks.reading import shelf as shelves
 from tasks.reading.shelf import Match, Shelf
 from tasks.sources.files import File
@@ -38,6 +39,18 @@ class Inspection:
             self.observer.packages = self.here.definition.packages
         self._verdicts: dict[tuple[str, str], Verdict] = {}
         self._sample = functools.cache(self._sample)  # type: ignore[method-assign]
+
+    @functools.cached_property
+    def word_runs(self) -> dict[int, WordRuns]:
+        """As `decontaminating.runs_of`."""
+        return decontaminating.runs_of(self.task)
+
+    def evaluation_change(self, build: Build) -> str | None:
+        """Whether the texts that it is decontaminated against differ, for whatever cause."""
+        recorded = build.manifest.fingerprint.get("word_runs")
+        if recorded and recorded != decontaminating.hash_of(self.word_runs):
+            return "the texts that it is decontaminated against have changed"
+        return None
 
     def match(self, shelf: Shelf) -> Match | None:
         """The build that is up to date."""
@@ -76,6 +89,8 @@ class Inspection:
     def _hidden_change(self, build: Build, verdict: Verdict) -> str | None:
         if isinstance(build, Format1Build):
             return upgrades.reason_to_rebuild(self.task, build)
+        if verdict.saw_all_files and (change := self.evaluation_change(build)):
+            return change
         recorded = build.manifest.fingerprint["sample"]
         if not (recorded and verdict.saw_all_files) or self.task.version is not None:
             return None

@@ -56,3 +56,11 @@ class Job(abc.ABC):
     def result(self) -> Any:
         """What `finish` recorded."""
         return storage.read_json(self.path + ".json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Jobs that may run side by side, and must all finish before the next stage is known."""
+
+    name: str
+    jobs: list[Job]

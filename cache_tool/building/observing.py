@@ -123,6 +123,13 @@ def take(task: str, sources: Collection[str]) -> Observations:
     return watchers[-1].take(sources) if watchers else []
 
 
+def keeps_state(task: str) -> bool:
+    """Whether the steps of a task that is being watched have kept anything in this process."""
+    return any(
+        each.snapshot and each.snapshot.has_changed() for each in _watching if each.task == task
+    )
+
+
 def _report(kind: str, name: Any, frame: FrameType | None) -> None:
     if not isinstance(name, str | bytes | os.PathLike):
         return  # A file descriptor.

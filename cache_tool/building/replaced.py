@@ -37,8 +37,8 @@ def delete(workspace: Workspace, project: str, current: Build) -> None:
         view.publish(workspace, current)
     for build in replaced:
         workspace.mark(REPLACED, layout.BUILDS, build.id)
-    for id in _segment_sizes(replaced):
-        workspace.mark(REPLACED, layout.SEGMENTS, id)
+        for id in () if damage(build, reads_files=False) else build.manifest.folder_ids:
+            workspace.mark(REPLACED, layout.SEGMENTS, id)
     workspace.put_last_in_history(project, current.id, [])
     workspace.sweep(REPLACED)
     workspace.clear_unless_resumable()

@@ -105,6 +105,6 @@ def _bytes(run: Run, start: int, size: int) -> np.ndarray:
     (data,) = storage.read_ranges(chunks.allocate(size, np.uint8), [(run.path, start, size)])
     if len(data) != size:
         raise TaskcacheError(
-            f"The temporary file {run.path} is shorter than it was written. Run the command again."
+            f"{run.path} is shorter than it was written. Run the command with --overwrite."
         )
     return np.asarray(data)

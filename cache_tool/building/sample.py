@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cache_tool.building import pass_one, units
 from cache_tool.building.failures import locating_errors
+from cache_tool.building.findings import Findings
 from tasks.bridge.descriptions import TaskDescription
 from tasks.cache import encoding
 from tasks.core import chunks
@@ -27,7 +28,7 @@ _FILES = 4
 def is_needed(task: TaskDescription) -> bool:
     """Whether any code but ours makes the task's examples."""
     is_ours = isinstance(task.source, FileSource) and not task.source.runs_python
-    are_known = all(map(steps.chunk_function, definition.steps_of(task)))
+    are_known = not any(map(steps.runs_user_code, definition.steps_of(task)))
     return not (is_ours and are_known and _has_known_vocabularies(task))
 
 
@@ -44,6 +45,7 @@ def _hash(task: TaskDescription, files: Mapping[str, Sequence[File]], seed: int)
     # Building a tokenizer takes seconds, and a known one is hashed whole.
     if pass_one.tokenizes_last(task) and _has_known_vocabularies(task):
         remaining = remaining[:-1]
+    remaining = remaining.without_build_steps()
     digest, examples = hashlib.sha256(), 0
     for split in sorted(files):
         with locating_errors(task.name, split):
@@ -62,7 +64,7 @@ def _first_examples(
     cut = units.cut(task, split, files[:_FILES])
     first = cut if isinstance(task.source, FileSource) else cut[:_FILES]
     numbered = (dataclasses.replace(unit, number=n) for n, unit in enumerate(first))
-    readers = (units.read(task, split, unit, seed, units.ReadCounts()) for unit in numbered)
+    readers = (units.read(task, split, unit, seed, Findings()) for unit in numbered)
     for _, chunk in itertools.chain.from_iterable(readers):
         yield steps.without_tags(chunk).slice(0, min(wanted, chunk.num_rows))
         wanted -= chunk.num_rows

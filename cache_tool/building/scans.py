@@ -11,6 +11,7 @@ import tensorflow as tf
 from cache_tool import progress
 from cache_tool.building import pass_one, units
 from cache_tool.building.failures import locating_errors
+from cache_tool.building.findings import Findings
 from tasks.bridge.descriptions import (
     TaskDescription,
 )
@@ -21,6 +22,7 @@ from tasks.cache.folder import Cache
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
+from tasks.preprocessors import steps as step_kinds
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.staleness import definition
 
@@ -92,10 +94,12 @@ def _source_counts(task: TaskDescription, cache: Cache, split: str, workers: int
     Empty if it cannot.
     """
     steps = units.chunk_steps(task)[:-1]
+    if any(step_kinds.has_trait(step, step_kinds.Trait.NEEDS_BUILD) for step in steps.steps):
+        return {}
     seed = cache.manifest.seed if isinstance(cache, Build) else 0
 
     def count(unit: units.Unit) -> stats.Tally:
-        parts = (chunk for _, chunk in units.read(task, split, unit, seed, units.ReadCounts()))
+        parts = (chunk for _, chunk in units.read(task, split, unit, seed, Findings()))
         texts = (steps.on_chunk(chunk, seed) for chunk in chunks.resized(parts, units.MAX_BYTES))
         source = functools.partial(
             stats.count_source_characters, output_features=task.output_features

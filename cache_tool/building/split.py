@@ -5,25 +5,27 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Self
 
 import numpy as np
 import seqio
 from zlib_ng import zlib_ng
 
-from cache_tool.building import pass_one, pass_two, runs
+from cache_tool.building import duplicates, pass_one, pass_two, runs
+from cache_tool.building.duplicates import Spool
 from cache_tool.building.failures import locating_errors
-from cache_tool.building.jobs import Job
+from cache_tool.building.findings import Findings, dropped_from_json
+from cache_tool.building.jobs import Stage
 from cache_tool.building.observing import Observations
-from cache_tool.building.pass_one import Findings
+from cache_tool.building.pass_one import UnitJob
 from cache_tool.building.runs import Run
 from cache_tool.building.units import Unit
 from cache_tool.building.workspace import UNFINISHED, Workspace
 from tasks.bridge.descriptions import TaskDescription
 from tasks.cache import index, layout, stats, storage
 from tasks.cache.build import Build
-from tasks.cache.manifest import Segment, SplitManifest, id_of
+from tasks.cache.manifest import Hashes, Segment, SplitManifest, id_of
 from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError
 from tasks.sources.base import FileSource
@@ -41,15 +43,7 @@ class Options:
     min_shards: int
     max_shards: int
     # Changes whenever units or temporary files do, so that no release resumes another's work.
-    work_version: int = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """Jobs that may run side by side, and must all finish before the next stage is known."""
-
-    name: str
-    jobs: list[Job]
+    work_version: int = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +75,9 @@ class SplitBuild:
         workspace: Workspace,
         portable: Callable[[str], str],
         earlier: FinishedSplit | None,
+        word_runs: str | None,
     ) -> None:
-        """`portable` gives a source file's path as it is recorded."""
+        """`portable` gives a source file's path as it is recorded. `word_runs` is for `UnitJob`."""
         self._task = task
         self._split = split
         self._units = units
@@ -90,6 +85,7 @@ class SplitBuild:
         self._workspace = workspace
         self._portable = portable
         self._earlier = earlier
+        self._word_runs = word_runs
         self._work = os.path.join(workspace.folder, f"split-{split}")
         self._checkpoint = os.path.join(self._work, "checkpoint.json")
         is_begun = storage.exists(self._checkpoint)
@@ -98,17 +94,16 @@ class SplitBuild:
     @property
     def skipped(self) -> collections.Counter[str]:
         """By file, how many bad rows were left out."""
-        return self._findings.skipped
+        return self._findings.rows.skipped
 
     def observations(self) -> Observations:
         """What the user's code read in the jobs that have finished."""
         if self._state:
             return self._findings.observed
         done = storage.sizes_in(self._folder(0))
-        jobs = (job for job in self._unit_jobs() if job.result_name in done)
-        return [
-            each for job in jobs for each in Findings.from_json(job.result()["findings"]).observed
-        ]
+        paths = (os.path.join(self._folder(0), name) for name in done if name.endswith(".json"))
+        findings = (Findings.from_json(storage.read_json(path)["findings"]) for path in paths)
+        return [each for found in findings for each in found.observed]
 
     def stages(self) -> Generator[Stage, None, None]:
         """Each stage's jobs must be done when the next is asked for."""
@@ -133,6 +128,7 @@ class SplitBuild:
             "num_shards": sum(len(segment.shard_bytes) for segment in segments),
             "seqio_version": seqio.__version__,
         }
+        findings.dropped.update(dropped_from_json(before.dropped))
         unknown = collections.Counter(before.unknown_tokens)
         unknown.update({k: n for k, n in tally.unknown_tokens.items() if k in tally.lengths})
         ids = sum(length * n for counts in tally.lengths.values() for length, n in counts.items())
@@ -142,7 +138,9 @@ class SplitBuild:
             info_crc32=zlib_ng.crc32(storage.json_bytes(info)),
             ids=before.ids + ids,
             unknown_tokens=dict(unknown),
-            skipped_rows=before.skipped_rows + findings.skipped.total(),
+            skipped_rows=before.skipped_rows + findings.rows.skipped.total(),
+            dropped=findings.to_json()["dropped"],
+            hashes=[*before.hashes, *(Hashes(**each) for each in self._state["hashes"])],
         )
         counts = tally.added_to(self._earlier.stats) if self._earlier else tally.stats()
         return FinishedSplit(manifest, info, counts)
@@ -172,6 +170,7 @@ class SplitBuild:
                 unit=unit,
                 seed=self._options.seed,
                 count_characters=counts,
+                word_runs=self._word_runs,
                 needs_process=isinstance(source, FileSource) and source.runs_python,
             )
             for unit in self._units
@@ -181,14 +180,19 @@ class SplitBuild:
         jobs = self._unit_jobs()
         yield Stage("preprocessing", list(jobs))
         findings = Findings(features=self._earlier.info["features"] if self._earlier else None)
-        found: list[Run] = []
-        with locating_errors(self._task.name, self._split):
-            for job in jobs:
-                result = job.result()
-                findings.add(Findings.from_json(result["findings"]))
-                found += (Run(*run) for run in result["runs"])
-            if not found and not self._earlier:
-                raise self._no_examples(findings.skipped.total())
+        found, spools = self._results(jobs, findings)
+        hashes: list[Hashes] = []
+        if spools:
+            earlier = self._earlier.manifest.hashes if self._earlier else []
+            work = os.path.join(self._folder(0), "copies")
+            copies, own = yield from duplicates.stages(found, earlier, self._workspace, work)
+            hashes.append(own)
+            later = [job.for_spool(spool, copies) for job, spool in spools]
+            yield Stage("preprocessing what is no copy", list(later))
+            found, _ = self._results(later, findings)
+        if not found and not self._earlier:
+            with locating_errors(self._task.name, self._split):
+                raise self._no_examples(findings)
         lanes = [[run] for run in found]
         if found and not is_training(self._split):
             shifts = itertools.accumulate((run.examples for run in found), initial=0)
@@ -200,9 +204,29 @@ class SplitBuild:
             findings=findings.to_json(),
             lanes=[list(map(dataclasses.astuple, lane)) for lane in lanes],
             content=id_of([(run.bytes, run.crc32) for run in found]),
+            hashes=list(map(dataclasses.asdict, hashes)),
         )
+        for _, spool in spools:
+            storage.remove(spool.path)
 
-    def _no_examples(self, skipped: int) -> TaskcacheError:
+    def _results(
+        self, jobs: Sequence[UnitJob], findings: Findings
+    ) -> tuple[list[Run], list[tuple[UnitJob, Spool]]]:
+        """The runs and spools of finished jobs. Their findings are added to `findings`."""
+        found: list[Run] = []
+        spools: list[tuple[UnitJob, Spool]] = []
+        with locating_errors(self._task.name, self._split):
+            for job in jobs:
+                result = job.result()
+                findings.add(Findings.from_json(result["findings"]))
+                found += (Run(*run) for run in result["runs"])
+                spools += ((job, Spool(*spool)) for spool in result["spools"])
+            findings.rows.check_mostly_good()
+        findings.rows.good.clear()
+        findings.rows.causes.clear()
+        return found, spools
+
+    def _no_examples(self, findings: Findings) -> TaskcacheError:
         source = self._task.source
         holdout = source.holdout if isinstance(source, FileSource) else None
         why = "the source is empty"
@@ -211,6 +235,12 @@ class SplitBuild:
                 f"the holdout of {holdout[self._split]} drew none of this task's few (raise it, or"
                 " exclude the task)"
             )
+        if findings.dropped.total():
+            counts = (f"{name}: {n:,}" for (_, name), n in sorted(findings.dropped.items()))
+            return TaskcacheError(
+                f"No examples are left: the steps drop them all ({', '.join(counts)})."
+            )
+        skipped = findings.rows.skipped.total()
         bad = f" All {skipped:,} rows were bad." if skipped else ""
         return TaskcacheError(f"No examples are left: {why}, or the steps drop them all.{bad}")
 

@@ -1,27 +1,30 @@
 """Builds one task from its splits, and commits the build."""
 
 import dataclasses
+import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from cache_tool.building import appending, choices, units
+from cache_tool.building import appending, choices, decontaminating, units
 from cache_tool.building.appending import Append
 from cache_tool.building.failures import locating_errors
 from cache_tool.building.inspection import Inspection, damage
+from cache_tool.building.jobs import Stage
 from cache_tool.building.observing import Observations
 from cache_tool.building.recording import Recorder, changed_meanwhile
-from cache_tool.building.split import FinishedSplit, Options, SplitBuild, Stage
+from cache_tool.building.split import FinishedSplit, Options, SplitBuild
 from cache_tool.building.workspace import UNFINISHED, Workspace
 from tasks.cache import layout, stats, storage
 from tasks.cache.build import Build
 from tasks.cache.manifest import Manifest, id_of
 from tasks.errors import TaskcacheError
 from tasks.migrations.format_1 import UNKNOWN_PROJECT
+from tasks.preprocessors import python_steps
 from tasks.reading.shelf import Shelf
 from tasks.sources import files as file_access
 from tasks.sources.base import FileSource
 from tasks.sources.files import File
-from tasks.staleness import definition, fingerprint, source_files
+from tasks.staleness import definition, evaluations, fingerprint, source_files
 
 
 class TaskBuild:
@@ -58,6 +61,11 @@ class TaskBuild:
                 for split, found in self._files.items()
             },
         }
+        if any(map(python_steps.is_map, task.steps_before_cache)):
+            self._fingerprint["text_hash"] = definition.text_hash(task)
+        if inspection.word_runs:
+            self._fingerprint["evaluations"] = evaluations.take(task, inspection.hashes)
+            self._fingerprint["word_runs"] = decontaminating.hash_of(inspection.word_runs)
         self.notes: list[str] = []  # For the user, once it is built.
 
     def stages(self, workspace: Workspace) -> Generator[Stage, None, None]:
@@ -127,12 +135,17 @@ class TaskBuild:
 
     def _split_builds(self, workspace: Workspace) -> dict[str, SplitBuild]:
         portable = self._inspection.here.portable
+        word_runs = None
+        if self._inspection.word_runs:
+            content = decontaminating.to_bytes(self._inspection.word_runs)
+            word_runs = os.path.join(workspace.folder, f"word-runs-{id_of(self._fingerprint)}.npz")
+            workspace.write(word_runs, content)
         builds = {}
         for split, cut in self._units.items():
             earlier = None
             if self.append and split in self.append.added:
                 earlier = FinishedSplit.of(self.append.base, split)
-            arguments = cut, self._options, workspace, portable, earlier
+            arguments = cut, self._options, workspace, portable, earlier, word_runs
             builds[split] = SplitBuild(self.task, split, *arguments)
         return builds
 

@@ -12,13 +12,16 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
+from cache_tool.building.findings import Findings
 from tasks.bridge import seqio_private, tf_data
 from tasks.bridge.descriptions import TaskDescription
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
-from tasks.errors import TaskcacheError
+from tasks.errors import TaskcacheError, without_secrets
+from tasks.preprocessors import running
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors.steps import ORIGIN, Steps
+from tasks.preprocessors.running import Steps
+from tasks.preprocessors.steps import ORIGIN, Preprocessor, Trait
 from tasks.sources import files
 from tasks.sources.base import FileSource, Piece
 from tasks.sources.files import File
@@ -47,15 +50,6 @@ class Unit:
         return [piece.file.path for piece in self.pieces] or [self.name]
 
 
-@dataclasses.dataclass
-class ReadCounts:
-    """What reading tells besides the examples."""
-
-    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    # By the number of each piece that is a range of bytes, as text for JSON's sake.
-    lines_in_pieces: dict[str, int] = dataclasses.field(default_factory=dict)
-
-
 def are_whole_files(task: TaskDescription) -> bool:
     """Whether each unit is one file or shard."""
     return _sequential_steps(task) is not None
@@ -66,15 +60,30 @@ def _sequential_steps(task: TaskDescription) -> int | None:
     before = list(task.steps_before_cache)
     if task.has_own_steps_before_cache:
         return len(before)
-    # A seeded map gets seqio's seeds, which follow an example's place in its shard.
-    can_cut = all(
-        step_kinds.is_per_example(step) and not step_kinds.is_seeded_map(step) for step in before
-    )
-    if isinstance(task.source, FileSource) and can_cut:
+    if isinstance(task.source, FileSource) and all(map(_can_cut, before)):
         return None
-    return max(
-        (index + 1 for index, step in enumerate(before) if step_kinds.is_opaque(step)), default=0
-    )
+    stop = next((n for n, step in enumerate(before) if _needs_build(step)), len(before))
+    if not all(map(_can_cut, before[stop:])):
+        raise TaskcacheError(
+            f"'{step_kinds.name_of(before[stop])}' must come after the steps that take seeds or a"
+            " whole dataset.",
+            task=task.name,
+        )
+    in_tf_data = [n for n, step in enumerate(before[:stop]) if _stays_in_tf_data(step)]
+    return max(in_tf_data, default=-1) + 1
+
+
+def _needs_build(step: Preprocessor) -> bool:
+    return step_kinds.has_trait(step, Trait.NEEDS_BUILD)
+
+
+def _can_cut(step: Preprocessor) -> bool:
+    # A seeded map gets seqio's seeds, which follow an example's place in its shard.
+    return step_kinds.is_per_example(step) and not step_kinds.is_seeded_map(step)
+
+
+def _stays_in_tf_data(step: Preprocessor) -> bool:
+    return step_kinds.is_opaque(step) and not step_kinds.has_trait(step, Trait.RUNS_PYTHON)
 
 
 def chunk_steps(task: TaskDescription) -> Steps:
@@ -146,11 +155,11 @@ def _those_of(found: Sequence[File], units: list[Unit]) -> list[Unit]:
 
 
 def read(
-    task: TaskDescription, split: str, unit: Unit, seed: int, counts: ReadCounts
+    task: TaskDescription, split: str, unit: Unit, seed: int, found: Findings
 ) -> Iterator[tuple[str, Chunk]]:
     """A unit's chunks with their `ORIGIN`, each with its file's name, ready for `chunk_steps`."""
     if not are_whole_files(task):
-        for path, chunk, origins in _read_pieces(task, split, unit, counts):
+        for path, chunk, origins in _read_pieces(task, split, unit, found):
             yield path, chunks.with_columns(chunk, {ORIGIN: pa.array(origins)})
         return
     before = Steps(task.steps_before_cache, task.output_features)[: _sequential_steps(task)]
@@ -159,10 +168,15 @@ def read(
     # Those of the examples that have gone into tf.data, and have not come out yet.
     pending: collections.deque[int] = collections.deque()
     failures: list[BaseException] = []
+    passes: list[Findings] = []
 
     def pieces() -> Iterator[Chunk]:
+        # A step may look at its input before it is read for good.
+        pending.clear()
+        passes.append(Findings())
         try:
-            for _, chunk, origins in _read_pieces(task, split, unit, counts):
+            for _, chunk, origins in _read_pieces(task, split, unit, passes[-1]):
+                passes[-1].tally.sums["examples"] += chunk.num_rows
                 pending.extend(origins.tolist() if keeps_rows else ())
                 yield chunk
         except Exception as error:
@@ -178,7 +192,7 @@ def read(
             split=split, shard_info=unit.shard, shuffle=False, seed=source_seed
         )
     if task.has_own_steps_before_cache:
-        with step_kinds.SEED_LOCK:
+        with running.SEED_LOCK:
             dataset = task.original.preprocess_precache(dataset, seed=shard_seed)
     else:
         dataset = before.on_dataset(dataset, shard_seed)
@@ -196,15 +210,29 @@ def read(
         if failures:
             raise failures[0] from None
         raise
+    for last in passes[-1:]:
+        before.count_dropped(last.tally.sums.pop("examples", 0) - rows, found.dropped)
+        found.add(last)
+
+
+def place_of(task: TaskDescription, unit: Unit, origin: int) -> str | None:
+    """The file and line that one of a unit's values of `ORIGIN` stands for."""
+    piece, line = divmod(origin, 1 << LINE_BITS)
+    if not piece:
+        return None
+    path = without_secrets(unit.paths[piece - unit.first_piece])
+    if not line or not unit.pieces:
+        return f"{path}, row {line}" if line else path
+    return f"{path}, {task.source.place_of(unit.pieces[piece - unit.first_piece], line)}"
 
 
 def _read_pieces(
-    task: TaskDescription, split: str, unit: Unit, counts: ReadCounts
+    task: TaskDescription, split: str, unit: Unit, found: Findings
 ) -> Iterator[tuple[str, Chunk, np.ndarray]]:
     for number, piece in enumerate(unit.pieces, unit.first_piece):
-        for part in task.source.read_numbered(split, piece, counts.skipped):
+        for part in task.source.read_numbered(split, piece, found.rows):
             if part.lines_in_range:
-                counts.lines_in_pieces[str(number)] = part.lines_in_range
+                found.lines_in_pieces[str(number)] = part.lines_in_range
             if part.chunk.num_rows:
                 yield piece.file.path, part.chunk, part.lines + (number << LINE_BITS)
 

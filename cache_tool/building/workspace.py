@@ -69,7 +69,7 @@ class Workspace:
         ]
         readable = [build for build in builds if not inspection.damage(build, reads_files=False)]
         needed = {(layout.BUILDS, build.id) for build in builds}
-        needed |= {(layout.SEGMENTS, s.id) for build in readable for s in build.manifest.segments}
+        needed |= {(layout.SEGMENTS, id) for build in readable for id in build.manifest.folder_ids}
         self.lock.check()
         for kind, _, id in sorted(mark.partition(".") for mark in marks):
             # A build without a manifest might need any segment.

@@ -9,8 +9,7 @@ from cache_tool import faster_tokenizers, selection, session, summary
 from cache_tool.building import deciding, upkeep
 from cache_tool.building.deciding import Decision
 from cache_tool.building.failures import UserCodeError
-from cache_tool.building.jobs import Job
-from cache_tool.building.split import Stage
+from cache_tool.building.jobs import Job, Stage
 from cache_tool.building.task import side_by_side
 from cache_tool.building.workspace import Workspace
 from cache_tool.engines.beam import BeamEngine

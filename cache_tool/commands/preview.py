@@ -9,11 +9,13 @@ import tensorflow as tf
 from absl import flags
 
 from cache_tool import lengths, selection, summary
+from cache_tool.building import dropping
 from cache_tool.building.failures import locating_errors
 from cache_tool.setup import Setup
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Pipeline
 from tasks.reading.request import Request
+from tasks.staleness import definition
 from tasks.vocabularies import markers, sentinels
 
 _DEFAULT_LENGTH = "512"
@@ -33,11 +35,9 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
             pipeline = Pipeline(
                 task, Request(sequence_length, split, shuffle=False, is_preview=True)
             )
-            examples = list(
-                pipeline.dataset(seed=0 if pipeline.route.input_schema else None).take(
-                    values.examples
-                )
-            )
+            with definition.leaving_no_state(task):
+                dataset = pipeline.dataset(seed=0 if pipeline.route.input_schema else None)
+                examples = list(dataset.take(values.examples))
         if not examples:
             print(f"{task.name} ({split}) has no examples\n")
         for line in summary.vocabulary_lines([task]):
@@ -47,6 +47,19 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
             for name, value in sorted(example.items()):
                 _show(name, value, task.output_features.get(name))
             print()
+        with locating_errors(task.name, split):
+            for step in dropping.in_first_examples(task, split):
+                _show_dropped(f"{task.name} ({split})", step)
+
+
+def _show_dropped(label: str, step: dropping.StepTrial) -> None:
+    print(f"{label}: {step.name} dropped {step.dropped:,} of the first {step.given:,} examples")
+    for place, example in step.examples:
+        print(f"  {place or 'an example'}")
+        for name, value in example.items():
+            text = value.decode(errors="replace") if isinstance(value, bytes) else value
+            print(f"    {name}: {_short(text)}")
+    print()
 
 
 def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:

@@ -8,20 +8,26 @@ import multiprocessing
 import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 from cache_tool import progress
+from cache_tool.building import observing
 from cache_tool.building.jobs import Job
+from cache_tool.building.pass_one import GroupPart
 from cache_tool.engines import worker
 from cache_tool.setup import Setup
 from tasks.core import cores
 from tasks.errors import TransientError
+from tasks.preprocessors import python_steps
 from tasks.vocabularies.threads import only_the_callers
 
 # Unless --workers asks for them, processes start only when the work has lasted this long.
 _PATIENCE_SECONDS = 1.0
+# Python steps get processes once they take this share of the time, in which threads only wait.
+_PYTHON_SHARE = 0.5
 
 RunJob = Callable[[Job], None]
 
@@ -86,11 +92,14 @@ class LocalEngine:
         """A job's thread reads its parts, and a shared pool does them:
         one file can busy all cores.
         """
+        helpers = _Helpers(
+            min(workers - 1, self._process_count), self._start_worker, self._in_worker
+        )
         room = threading.Semaphore(workers + 1)  # Bounds the parts that wait in memory.
 
         def do_part(part: Callable[[], Any], size: int) -> Any:
             try:
-                result = part()
+                result = helpers.run(part)
                 advance(size)
                 return result
             except BaseException:
@@ -124,8 +133,7 @@ class LocalEngine:
 
         def start_workers() -> None:
             for _ in range(workers - 1):
-                started = self._processes.submit(self._setup.apply)
-                started.add_done_callback(lambda _: idle.put(self._run_in_worker))
+                self._start_worker(lambda: idle.put(self._in_worker))
 
         def run_job(job: Job) -> None:
             run = idle.get()
@@ -140,7 +148,7 @@ class LocalEngine:
         timer = threading.Timer(_PATIENCE_SECONDS, start_workers)
         if self._asked_workers:
             for _ in range(workers - 1):
-                idle.put(self._run_in_worker)
+                idle.put(self._in_worker)
         else:
             timer.start()
         try:
@@ -156,11 +164,47 @@ class LocalEngine:
             results.append(part())
         job.finish(results)
 
-    def _run_in_worker(self, job: Job) -> None:
-        arguments = pickle.dumps(job), self._setup, self._definitions
+    def _start_worker(self, when_started: Callable[[], None]) -> None:
+        self._processes.submit(self._setup.apply).add_done_callback(lambda _: when_started())
+
+    def _in_worker(self, work: Job | GroupPart) -> Any:
+        arguments = pickle.dumps(work), self._setup, self._definitions
         try:
-            self._processes.submit(worker.run, *arguments).result()
+            return self._processes.submit(worker.run, *arguments).result()
         except concurrent.futures.BrokenExecutor:
             raise TransientError(
                 "A worker process died, perhaps for lack of memory. Try fewer --workers."
             ) from None
+
+
+class _Helpers:
+    """Processes that take parts from the threads, once Python steps turn out to be slow."""
+
+    def __init__(
+        self,
+        count: int,
+        start_worker: Callable[[Callable[[], None]], None],
+        in_worker: Callable[[GroupPart], Any],
+    ) -> None:
+        self._unstarted = iter(range(count))
+        self._start_worker, self._in_worker = start_worker, in_worker
+        self._idle = threading.Semaphore(0)
+        self._start, self._python_before = time.perf_counter(), python_steps.seconds_spent()
+
+    def run(self, part: Callable[[], Any]) -> Any:
+        """In an idle process, or else on this thread."""
+        in_python = python_steps.seconds_spent() - self._python_before
+        is_slow = in_python > max(
+            _PATIENCE_SECONDS, _PYTHON_SHARE * (time.perf_counter() - self._start)
+        )
+        # Each process would have state of its own.
+        if not isinstance(part, GroupPart) or not in_python or observing.keeps_state(part.task):
+            return part()
+        for _ in self._unstarted if is_slow else ():
+            self._start_worker(self._idle.release)
+        if not self._idle.acquire(blocking=False):
+            return part()
+        try:
+            return self._in_worker(part)
+        finally:
+            self._idle.release()

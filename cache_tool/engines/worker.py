@@ -15,22 +15,19 @@ from cache_tool.setup import Setup
 _observers: dict[tuple[str, str], Any] = {}  # By run and task.
 
 
-def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> None:
-    """Does a pickled job, once this process is known to define its task as the
-    tool's own process does.
-    """
+def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> Any:
+    """Does a pickled job or `GroupPart`, once this process is known to define its task alike."""
     setup.apply()
-    from cache_tool.building.pass_one import UnitJob
+    from cache_tool.building.pass_one import GroupPart, UnitJob
 
     loaded = pickle.loads(job)
-    if not isinstance(loaded, UnitJob):
-        loaded.run()
-        return
+    if not isinstance(loaded, UnitJob | GroupPart):
+        return loaded.run()
     key = setup.run, loaded.task
     if key not in _observers:
         _observers[key] = _checked_observer(loaded.task, definitions[loaded.task])
     with _observers[key].watching():
-        loaded.run()
+        return loaded() if isinstance(loaded, GroupPart) else loaded.run()
 
 
 def _checked_observer(name: str, expected: dict[str, Any]) -> Any:

@@ -53,7 +53,7 @@ def to_dataset(
         live[stream_seed, state] = stream
         while len(live) > _MOST_OPEN_STREAMS:
             live.popitem(last=False)
-        return [state, b"", True, *tf_data.arrays_of(chunk.select(schema.names))]
+        return [state, b"", True, *tf_data.arrays_of(chunks.conformed(chunk, schema))]
 
     def step_or_error(stream_seed: np.ndarray, state: bytes) -> list[Any]:
         """Returned and not raised, an error reaches the user without TensorFlow's tracebacks."""

@@ -145,11 +145,17 @@ def ending_in_error(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
 
 
 def map_chunks(
-    dataset: tf.data.Dataset, function: Callable[[Chunk, int], Chunk], seeded: bool
+    dataset: tf.data.Dataset,
+    function: Callable[[Chunk, int], Chunk],
+    seeded: bool,
+    result: pa.Schema | None = None,
 ) -> tf.data.Dataset:
-    """Applies `function(chunk, seed)` to a dataset, some hundred examples at a time."""
+    """Applies `function(chunk, seed)` to a dataset, some hundred examples at a time.
+
+    `result` is the schema of what it returns, if an empty chunk does not tell.
+    """
     schema = schema_of(dataset.element_spec)
-    result = function(chunks.empty(schema), 0).schema
+    result = result or function(chunks.empty(schema), 0).schema
 
     def apply(
         batch: dict[str, tuple[tf.Tensor, ...]], seed: tf.Tensor | tuple[int, int] = (0, 0)
@@ -157,7 +163,7 @@ def map_chunks(
         def call(seed: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
             parts = tf.nest.pack_sequence_as(layout, arrays)
             chunk = pa.record_batch({name: _column(parts[name]) for name in schema.names})
-            return arrays_of(function(chunk, int(seed)))
+            return arrays_of(chunks.conformed(function(chunk, int(seed)), result))
 
         layout = tf.nest.map_structure(lambda _: 0, batch)
         return tuple(

@@ -29,6 +29,14 @@ class Segment:
 
 
 @dataclasses.dataclass(frozen=True)
+class Hashes:
+    """Those of the texts that one run of the tool deduplicated. They lie among the segments."""
+
+    id: str
+    runs: list[list[Any]]  # The tool's record of each file.
+
+
+@dataclasses.dataclass(frozen=True)
 class SplitManifest:
     """What was written for one split."""
 
@@ -38,6 +46,17 @@ class SplitManifest:
     ids: int  # Of all flat output features, EOS and padding included.
     unknown_tokens: dict[str, int]  # By feature.
     skipped_rows: int
+    # For each step that may filter: its place, its name, and how many examples it dropped.
+    dropped: list[list[Any]] = dataclasses.field(default_factory=list)
+    hashes: list[Hashes] = dataclasses.field(default_factory=list)
+
+    @property
+    def funnel(self) -> dict[str, int]:
+        """By step in order, the examples that it dropped. A second of one name gets a number."""
+        counts: dict[str, int] = {}
+        for place, name, count in self.dropped:
+            counts[f"{name} (step {place + 1})" if name in counts else name] = count
+        return counts
 
     @property
     def shard_bytes(self) -> list[int]:
@@ -48,7 +67,8 @@ class SplitManifest:
     def from_json(cls, value: dict[str, Any]) -> Self:
         """The reverse of `dataclasses.asdict`."""
         segments = [Segment(**fields) for fields in value["segments"]]
-        return cls(**{**value, "segments": segments})
+        hashes = [Hashes(**fields) for fields in value.get("hashes", [])]
+        return cls(**{**value, "segments": segments, "hashes": hashes})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +85,12 @@ class Manifest:
     def segments(self) -> list[Segment]:
         """Those of all splits."""
         return [segment for split in self.splits.values() for segment in split.segments]
+
+    @property
+    def folder_ids(self) -> list[str]:
+        """Those of all that it has among the task's segments."""
+        hashes = [each for split in self.splits.values() for each in split.hashes]
+        return [each.id for each in self.segments] + [each.id for each in hashes]
 
     def to_json(self) -> dict[str, Any]:
         """The content of the manifest's file."""

@@ -13,6 +13,7 @@ import seqio
 from tasks.cache import features
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
+from tasks.preprocessors.tokens import is_extra
 from tasks.vocabularies import characters
 
 TOKENS, CHARS, SOURCE_CHARS = "_tokens", "_chars", "_source_chars"
@@ -157,7 +158,8 @@ def sizes(
     """A split's examples, tokens and characters, over all output features;
     None for what was not counted.
     """
-    tokens = [stats[name + TOKENS] for name in output_features if name + TOKENS in stats]
+    own = [name + TOKENS for name, feature in output_features.items() if not is_extra(feature)]
+    tokens = [stats[key] for key in own if key in stats]
     counts = characters_by_feature(output_features, stats)
     return (
         stats["examples"],

@@ -141,7 +141,7 @@ class Definitions:
         if isinstance(made, Task) and arguments.get("preprocessors") is None:
             steps = list(made.preprocessors)
             if (bound_steps := self.resolver.rebind(steps, scopes)) is not steps:
-                made = made.replace(preprocessors=bound_steps)
+                made = made.replace(preprocessors=bound_steps, prepare=None, keep_text=True)
                 made.defined_in = getattr(existing, "defined_in", None)
         return made
 

@@ -181,6 +181,8 @@ class Resolver:
         if isinstance(value, seqio.Feature):
             return self._remade(value, type(value), dict(vars(value)), scopes, False)
         function, keywords = steps.function_and_keywords(value)
+        if maker := steps.maker_of(value):
+            return self._remade(value, maker, keywords, scopes, defaults)
         if not inspect.isfunction(function):
             return self.in_scope(
                 _map_items(value, lambda item: self.rebind(item, scopes, defaults)), scopes

@@ -67,11 +67,7 @@ def sizes(chunk: Chunk) -> np.ndarray:
         if is_tokens(column.type):
             quarters += 4 * lengths(column)
             continue
-        values, levels = unnest(column)
-        bounds = np.arange(chunk.num_rows + 1)
-        for offsets in levels:
-            bounds = offsets[bounds]
-        bounds = bounds * math.prod(filter(None, shape_of(column.type)[0]))
+        values, bounds = flattened(column)
         quarters += np.diff(text_bytes(values)[1][bounds] if values.type == TEXT else 4 * bounds)
     return np.maximum(quarters // 4, 1)
 
@@ -95,6 +91,15 @@ def unnest(column: pa.Array) -> tuple[pa.Array, list[np.ndarray]]:
             levels.append(offsets - offsets[0])
         column = column.flatten()
     return column, levels
+
+
+def flattened(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """A column's values in one flat array, and where each example's start."""
+    values, levels = unnest(column)
+    bounds = np.arange(len(column) + 1)
+    for offsets in levels:
+        bounds = offsets[bounds]
+    return values, bounds * math.prod(filter(None, shape_of(column.type)[0]))
 
 
 def nest(values: pa.Array, levels: Sequence[np.ndarray], inner: Sequence[int] = ()) -> pa.Array:
@@ -185,6 +190,14 @@ def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:
     return _as_strings(halves, lambda strings, _: strings.filter(is_head))
 
 
+def without_last(column: pa.Array, token: int) -> pa.Array:
+    """A column of tokens in which the rows that ended with `token` have lost that one."""
+    ids, offsets = rows(column)
+    ends_so = np.diff(offsets) > 0
+    ends_so[ends_so] = ids[offsets[1:][ends_so] - 1] == token
+    return heads(column, np.diff(offsets) - ends_so) if ends_so.any() else column
+
+
 def recut(column: pa.Array, offsets: np.ndarray) -> pa.Array:
     """All tokens of a column, one after another, cut into rows at these offsets."""
     if column.type == spans.TYPE:
@@ -251,6 +264,15 @@ def concat(parts: Sequence[Chunk]) -> Chunk:
             "Examples differ in their features, or in a shape beyond its first dimension. Pad such"
             f" a feature, or make it a tf.RaggedTensor. {error}"
         ) from None
+
+
+def conformed(chunk: Chunk, schema: pa.Schema) -> Chunk:
+    """The chunk's features in the schema's order. Raises unless it has them, with their types."""
+    own = chunk.schema
+    if any(field.name not in own.names or own.field(field.name) != field for field in schema):
+        shown = [{field.name: str(field.type) for field in each} for each in (schema, own)]
+        raise TaskcacheError(f"Some examples have the features {shown[0]}, and others {shown[1]}.")
+    return chunk.select(schema.names)
 
 
 def groups(parts: Iterable[Chunk], size: int) -> Iterator[list[Chunk]]:

@@ -1,5 +1,7 @@
 """Works out the output features of a task that was given only a vocabulary."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,17 +13,26 @@ from tasks.bridge.descriptions import (
     TaskDescription,
 )
 from tasks.cache import features as cached_features
+from tasks.cache.build import Build
+from tasks.cache.folder import Cache
 from tasks.core import chunks
+from tasks.core.splits import default_split
 from tasks.errors import TaskcacheError
 from tasks.migrations import first_release
-from tasks.preprocessors import objectives, steps
+from tasks.preprocessors import objectives, python_steps, running, steps
+from tasks.preprocessors.given_ids import check_ids
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading import finding
+from tasks.reading.stream import no_examples
+from tasks.reading.unindexed import SourcePieces
+from tasks.reading.windows import line_text
 from tasks.sources.base import FileSource
+from tasks.sources.files import NoFilesError
 from tasks.sources.tfds import Tfds
 from tasks.staleness import definition
 
 _USUAL = ("inputs", "targets")
+_PIECE_BYTES = 256 << 10
 
 
 def infer(
@@ -63,13 +74,21 @@ def check_strings_were_chosen(task: TaskDescription) -> None:
 
 
 def _declared_numbers(task: TaskDescription, spec: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(task.source, FileSource):
-        return {}
-    return {
-        name: seqio.ContinuousFeature(dtype=part.dtype, rank=part.shape.rank)
-        for name, part in spec.items()
-        if not _is_text(part) and name in _source_spec(task)
-    }
+    """Those of a provider are required. Typed columns and a Python step's merely come along."""
+    is_ours = isinstance(task.source, FileSource)
+    is_typed = is_ours and bool(task.source.feature_types)
+    has_map = any(map(python_steps.is_map, _leading_steps(task)))
+    numbers = {}
+    for name, part in spec.items():
+        if _is_text(part) or not (has_map or (is_ours and name in _source_spec(task))):
+            continue
+        are_ids = name in _USUAL and part.dtype.is_integer and part.shape.rank == 1
+        if not (are_ids and (is_typed or has_map) and task.original.vocabulary):
+            required = name in _USUAL or not (is_typed or has_map)
+            numbers[name] = seqio.ContinuousFeature(
+                required=required, dtype=part.dtype, rank=part.shape.rank
+            )
+    return numbers
 
 
 def _default_names(
@@ -112,18 +131,44 @@ def _source_spec(task: TaskDescription) -> dict[str, tf.TypeSpec]:
         return _cached_spec(task, error)
 
 
+def _leading_steps(task: TaskDescription) -> list[steps.Preprocessor]:
+    """Those before the tokenizer, but for the ones that need the features or their lengths."""
+    all_steps = [*task.steps_before_cache, *task.steps_after_cache]
+    leading = itertools.takewhile(lambda step: not steps.is_tokenizer(step), all_steps)
+    own = (step for step in leading if steps.function_and_keywords(step)[0] is not check_ids)
+    return [step for step in own if not objectives.makes_inputs(step)]
+
+
+def _spec_of_examples(task: TaskDescription, head: running.Steps) -> Mapping[str, Any]:
+    """Only running a Python step tells what it makes. A cache of the same steps spares that."""
+    tokenizes_first = any(map(steps.is_tokenizer, task.steps_before_cache))
+    for cache in finding.latest_caches(task.name) if tokenizes_first else ():
+        recorded = cache.manifest.fingerprint if isinstance(cache, Build) else {}
+        if recorded.get("text_hash") == definition.text_hash(task):
+            return _spec_in(cache)
+    split, source = default_split(task.splits), task.source
+    try:
+        if not isinstance(source, FileSource) or not head.per_example:
+            return head.on_dataset(source.get_dataset(split=split, shuffle=False), 0).element_spec
+        pieces = SourcePieces(source, split, source.find_files(split), _PIECE_BYTES)
+    except (NoFilesError, tf.errors.NotFoundError) as error:
+        return _cached_spec(task, error)
+    examples = (chunk for piece in range(pieces.count) for chunk in pieces.read(piece))
+    with python_steps.naming_the_example(functools.partial(line_text, pieces.origins)):
+        if (schema := head.schema_after(examples)) is None:
+            raise no_examples(task.name)
+    return tf_specs.spec_of(schema)
+
+
 def _spec_at_tokenizer(
     task: TaskDescription, vocabulary: seqio.Vocabulary | None
 ) -> Mapping[str, Any]:
-    all_steps = [*task.steps_before_cache, *task.steps_after_cache]
-    stop = next(
-        (index for index, step in enumerate(all_steps) if steps.is_tokenizer(step)), len(all_steps)
-    )
     guess = {"targets": seqio.Feature(vocabulary)} if vocabulary else {}
-    # Steps that need lengths come after any that make text.
-    leading = [step for step in all_steps[:stop] if not objectives.makes_inputs(step)]
-    head = steps.Steps(leading, guess)
-    source, is_last = task.source, vocabulary is not None and stop == len(all_steps)
+    head = running.Steps(_leading_steps(task), guess).without_build_steps()
+    all_steps = [*task.steps_before_cache, *task.steps_after_cache]
+    source, is_last = task.source, bool(vocabulary) and not any(map(steps.is_tokenizer, all_steps))
+    if any(map(python_steps.is_map, head.steps)):
+        return _checked(task, _spec_of_examples(task, head), is_last)
     try:
         if isinstance(source, FileSource):
             count, schema = head.known_prefix(source.schema)
@@ -161,6 +206,10 @@ def _cached_spec(task: TaskDescription, error: Exception) -> dict[str, tf.TypeSp
     cache = next(finding.latest_caches(task.name), None)
     if cache is None:
         raise TaskcacheError(str(error), task=task.name) from None
+    return _spec_in(cache)
+
+
+def _spec_in(cache: Cache) -> dict[str, tf.TypeSpec]:
     spec = tf_specs.spec_of(cached_features.schema_of(cache.info(cache.splits[0])))
     texts = {
         name.removesuffix(PRETOKENIZED): spec.pop(name)

@@ -19,7 +19,7 @@ from tasks.core.definition import Definition
 from tasks.core.stable_names import stable_name
 from tasks.defining import default_features
 from tasks.errors import NeedsBuildError, TaskcacheError
-from tasks.preprocessors import tokens
+from tasks.preprocessors import cleaning, given_ids, python_steps, steps, tokens
 from tasks.preprocessors.steps import Preprocessor, function_and_keywords
 from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline
@@ -42,6 +42,8 @@ class Task(Definition, seqio.Task):
             appends EOS; it then splits long examples if `targets` is its only sequence, and else
             trims.
         vocabulary: a `seqio.Vocabulary`, or a name that `tasks.vocabulary` takes.
+        prepare: steps to run before the default ones.
+        keep_text: whether examples and the cache keep the text beside its ids, as `_pretokenized`.
         version: stands for your code in the source and the steps, and the values that it holds. The
             cache is then stale when this changes, and not when they do.
     """
@@ -61,9 +63,12 @@ class Task(Definition, seqio.Task):
         source_info: seqio.SourceInfo | None = None,
         *,
         vocabulary: seqio.Vocabulary | str | os.PathLike[str] | None = None,
+        prepare: Sequence[Preprocessor] | None = None,
+        keep_text: bool = True,
         version: str | None = None,
     ) -> None:
-        _check_arguments(name, source, output_features, preprocessors, vocabulary)
+        _check_arguments(name, source, output_features, vocabulary)
+        _check_steps(name, preprocessors, prepare, keep_text)
         if not isinstance(version, str | None):
             raise TaskcacheError(f"version must be a string, but is {version!r}.", task=name)
         self.version = version
@@ -71,8 +76,10 @@ class Task(Definition, seqio.Task):
             vocabulary = vocabularies.vocabulary(vocabulary)
         self.vocabulary = vocabulary
         self._given_features = output_features
-        steps = (
-            _default_preprocessors(source) if preprocessors is None else copy.copy(preprocessors)
+        own_steps = (
+            _default_preprocessors(source, prepare or (), keep_text)
+            if preprocessors is None
+            else copy.copy(preprocessors)
         )
         try:
             seqio.Task.__init__(
@@ -80,7 +87,7 @@ class Task(Definition, seqio.Task):
                 name,
                 source,
                 {},
-                steps,
+                own_steps,
                 postprocess_fn,
                 metric_fns,
                 metric_objs,
@@ -100,7 +107,7 @@ class Task(Definition, seqio.Task):
             except Exception as error:
                 if not isinstance(error, TaskcacheError):
                     error.add_note(
-                        f"This happened in task '{self.name}', before any data was read."
+                        f"This happened in task '{self.name}', as its features were worked out."
                     )
                 raise
         return dict(sorted(features.items()))
@@ -219,15 +226,22 @@ def _as_targets(example: Any) -> Any:
     return example if isinstance(example, Mapping) else {"targets": example}
 
 
-def _default_preprocessors(source: seqio.DataSource) -> list[Preprocessor]:
+def _default_preprocessors(
+    source: seqio.DataSource, prepare: Sequence[Preprocessor], keep_text: bool
+) -> list[Preprocessor]:
     naming = [] if isinstance(source, FileSource | Tfds) else [_as_targets]
     caching = [seqio.CacheDatasetPlaceholder()] if source.caching_permitted else []
-    return [*naming, tokens.tokenize_text, *caching, tokens.append_eos_and_fit]
+    tokenizing: list[Preprocessor] = [tokens.tokenize_text]
+    if not keep_text:
+        tokenizing = [functools.partial(tokens.tokenize_text, copy_pretokenized=False)]
+    types = source.feature_types if isinstance(source, FileSource) else {}
+    if "list[int]" in types.values() or any(map(python_steps.is_map, prepare)):
+        skip = getattr(source, "on_bad_row", None) == "skip"
+        tokenizing.insert(0, functools.partial(given_ids.check_ids, skip=skip))
+    return [*naming, *prepare, *tokenizing, *caching, tokens.append_eos_and_fit]
 
 
-def _check_arguments(
-    name: Any, source: Any, features: Any, preprocessors: Any, vocabulary: Any
-) -> None:
+def _check_arguments(name: Any, source: Any, features: Any, vocabulary: Any) -> None:
     def refuse(problem: str) -> TaskcacheError:
         return TaskcacheError(problem, task=str(name))
 
@@ -255,14 +269,31 @@ def _check_arguments(
             "output_features must be a dict of seqio.Feature or a list of names, but is"
             f" {features!r}."
         )
-    if not isinstance(preprocessors, list | tuple | None):
-        raise refuse(f"preprocessors must be a list, but is {preprocessors!r}.")
-    for step in preprocessors or ():
+
+
+def _check_steps(name: str, preprocessors: Any, prepare: Any, keep_text: bool) -> None:
+    def refuse(problem: str) -> TaskcacheError:
+        return TaskcacheError(problem, task=name)
+
+    for argument, given in (("preprocessors", preprocessors), ("prepare", prepare)):
+        if not isinstance(given, list | tuple | None):
+            raise refuse(f"{argument} must be a list, but is {given!r}.")
+    if preprocessors is not None and (prepare or not keep_text):
+        raise refuse(
+            "preprocessors= is the whole list of steps, so it takes the place of prepare= and"
+            " keep_text=. Give one or the other."
+        )
+    listed = [*(preprocessors or ()), *(prepare or ())]
+    for step in listed:
         if not callable(step) or isinstance(function_and_keywords(step)[0], type):
             raise refuse(
                 f"{step!r} is not a preprocessor. A class, such as CacheDatasetPlaceholder,"
                 " needs ()."
             )
+        if steps.is_maker(step):
+            raise refuse(f"{steps.name_of(step)} makes a step when it is called, and so needs ().")
+    if sum(map(cleaning.deduplicates, listed)) > 1:
+        raise refuse("It can deduplicate only once.")
 
 
 def _is_list_of_names(value: Any) -> bool:

@@ -83,10 +83,11 @@ def has_grown(name: str, saved: TaskIdentity, now: TaskIdentity) -> bool:
         raise _refused(f"the source of '{name}', or the data in its files, changed since")
     if now.segments[: len(saved.segments)] != saved.segments:
         raise TaskcacheError(
-            f"The state needs the data of build {saved.build} of '{name}'. Build {now.build} is not"
-            " that with files appended.",
-            remedy="Without allow=['data'], a run goes on with its own build, unless that was"
-            " deleted, is in another cache folder, or has another definition than the task now.",
+            f"The state needs the data of build {saved.build} of '{name}', and this loader has"
+            f" {now.build}, in which more has changed than files being appended.",
+            remedy="If that build is still there, leave 'data' out of allow=, and the run goes on"
+            " with it. Otherwise it was deleted, is in another cache folder, or has another"
+            " definition than the task has now.",
         )
     return len(now.segments) > len(saved.segments)
 

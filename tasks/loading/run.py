@@ -23,7 +23,7 @@ from tasks.mixing.mix import Mix
 from tasks.mixing.plan import Planner
 from tasks.mixing.schedule import Phase
 from tasks.mixing.stream import MixedStream, MixPosition
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.running import Steps
 from tasks.reading import finding, sizes
 from tasks.reading.pipeline import Pipeline
 from tasks.reading.replayed import ReplayedWindows

@@ -58,7 +58,7 @@ def of_definition(task: TaskDescription) -> tuple[Fingerprint, set[str]]:
     uses_eos = any(map(definition.may_append_eos, before))
     record = {
         "source": digest(task.source, "the source"),
-        "steps": [[definition.name_of(step), digest(step, "a step")] for step in before],
+        "steps": [[_name_of(step), digest(step, "a step")] for step in before],
         "features": {
             name: [digest(feature.vocabulary, f"'{name}'"), uses_eos and feature.add_eos]
             for name, feature in task.output_features.items()
@@ -141,3 +141,7 @@ def _named_file_changes(
 def _existing(paths: Iterable[str]) -> list[File]:
     found = {os.path.abspath(path) for path in paths if files.is_data_file(path)}
     return list(map(files.local, sorted(found, key=lambda path: (os.path.basename(path), path))))
+
+
+def _name_of(step: Any) -> str:
+    return seqio.utils.function_name(step) or type(step).__name__

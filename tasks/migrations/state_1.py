@@ -17,7 +17,8 @@ from tasks.core.randomness import seed_of
 from tasks.errors import TaskcacheError
 from tasks.migrations import state_1_order
 from tasks.migrations.format_1_digest import Format1Digester
-from tasks.preprocessors.steps import Steps, function_and_keywords, may_filter
+from tasks.preprocessors.running import Steps
+from tasks.preprocessors.steps import function_and_keywords, may_filter
 from tasks.preprocessors.tokens import drop_bos
 from tasks.sources.base import FileSource
 

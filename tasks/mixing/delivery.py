@@ -21,8 +21,8 @@ from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
 from tasks.mixing import rates
+from tasks.preprocessors import running, tokens
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors import tokens
 from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline
 from tasks.reading.request import Request
@@ -116,7 +116,7 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
     return dataclasses.replace(summary, is_sampled=is_sampled)
 
 
-def _run(steps: step_kinds.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
+def _run(steps: running.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
     """The steps' examples as an endless stream has them, with no short last window,
     and their number per input.
     """
@@ -199,6 +199,8 @@ def _summarize(
     lengths, text = {}, 0.0
     for name, column in chunks.columns_of(result).items():
         if name not in task.output_features or not chunks.is_tokens(column.type):
+            continue
+        if tokens.is_extra(task.output_features[name]):
             continue
         ids, offsets = chunks.rows(column)
         lengths[name] = np.diff(offsets)

@@ -15,7 +15,7 @@ from tasks.bridge.descriptions import (
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
-from tasks.preprocessors.tokens import PRETOKENIZED
+from tasks.preprocessors.tokens import PRETOKENIZED, is_extra
 
 Features = Mapping[str, seqio.Feature]
 
@@ -23,6 +23,15 @@ Features = Mapping[str, seqio.Feature]
 def united(by_task: Iterable[Features]) -> dict[str, seqio.Feature]:
     """Every feature that some task has. It loads no vocabulary."""
     return dict(sorted(collections.ChainMap(*map(dict, by_task)).items()))
+
+
+def without_odd_extras(by_task: Mapping[str, Features]) -> dict[str, Features]:
+    """Without the typed columns that some of the tasks lack, such as a score."""
+    shared = set.intersection(*map(set, by_task.values()))
+    return {
+        task: {name: each for name, each in own.items() if name in shared or not is_extra(each)}
+        for task, own in by_task.items()
+    }
 
 
 def required_by(tasks: Iterable[TaskDescription]) -> dict[str, Features]:

@@ -30,14 +30,26 @@ class Mix:
         self.request = dataclasses.replace(request, keep=keep)
         with finding.naming_all_stale(plan.tasks):
             self.pipelines = {task.name: Pipeline(task, self.request) for task in plan.tasks}
-        made = {name: pipeline.features for name, pipeline in self.pipelines.items()}
+        made: dict[str, features.Features] = {
+            name: pipeline.features for name, pipeline in self.pipelines.items()
+        }
+        made = features.without_odd_extras(made)
         features.check(name, made)
         self.features: dict[str, seqio.Feature] = features.united(made.values())
+        if keep is not None:
+            self.request = dataclasses.replace(
+                request, keep={*self.features, *(request.keep or ())}
+            )
 
     def pipeline_beside(self, task: TaskDescription) -> Pipeline:
         """For a task outside the plan, whose examples must fit in with the others."""
         pipeline = Pipeline(task, self.request)
-        features.check(self.name, {self.name: self.features, task.name: pipeline.features})
+        own = {
+            name: each
+            for name, each in pipeline.features.items()
+            if name in self.features or each.required
+        }
+        features.check(self.name, {self.name: self.features, task.name: own})
         return pipeline
 
     def schedule_seed(self, seed: int) -> int:

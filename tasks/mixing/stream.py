@@ -20,6 +20,8 @@ from tasks.reading.stream import Part, Position, TaskStream, no_examples
 
 _FIRST_DRAW, _MOST_GROWTH, _FULL_ENOUGH = 16, 31, 0.9
 
+_Parts = dict[str, list[Part]]
+
 
 class Draw(NamedTuple):
     """One task's part in a round."""
@@ -35,7 +37,7 @@ class Round:
 
     number: int
     draws: dict[str, Draw]
-    parts: dict[str, list[Part]]
+    parts: _Parts
     order: np.ndarray  # The numbers of those that are delivered.
 
 
@@ -96,7 +98,9 @@ class MixedStream:
             if (phase := self._schedule.phase(self._ended)) is None:
                 break
             draws, parts = self._fill(*phase, tokens, most_examples)
-            made = self._round(self.rounds, draws, parts)
+            if self._ended and self.stop_on_empty:
+                draws, parts = self._cut_at_first_end(draws)
+            made = Round(self.rounds, draws, parts, self._order(self.rounds, draws))
             self.rounds += 1
             if len(made.order):
                 return made
@@ -104,20 +108,15 @@ class MixedStream:
 
     def round_again(self, draws: Mapping[str, Draw], left_out: np.ndarray) -> Round:
         """The last round before `start`, without the examples that are marked in `left_out`."""
-        parts: dict[str, list[Part]] = {name: [] for name in draws}
-        for name, draw in draws.items():
-            self._streams[name] = self.open_task(name, draw.position)
-            if self._take(name, draw.examples, parts[name]) < draw.examples and not self.is_closed:
-                raise TaskcacheError("It has fewer examples than when it was saved.", task=name)
-        order = np.argsort(self._times(self.rounds - 1, draws), kind="stable")
+        parts, order = self._taken_again(draws), self._order(self.rounds - 1, draws)
         return Round(self.rounds - 1, dict(draws), parts, order[~left_out[order]])
 
     def _fill(
         self, rates: Mapping[str, float], end: float, tokens: int, most_examples: int
-    ) -> tuple[dict[str, Draw], dict[str, list[Part]]]:
+    ) -> tuple[dict[str, Draw], _Parts]:
         """Draws in growing steps, since the size of the examples shows only as they come."""
         draws: dict[str, Draw] = {}
-        parts: dict[str, list[Part]] = {}
+        parts: _Parts = {}
         examples, wanted = 0, min(_FIRST_DRAW, most_examples)
         while wanted > 0 and (live := sum(r for n, r in rates.items() if n not in self._ended)):
             wanted = int(min(wanted, end - self._schedule.clock))
@@ -164,16 +163,26 @@ class MixedStream:
                 raise no_examples(name)
             self._ended.add(name)
 
-    def _round(self, number: int, draws: dict[str, Draw], parts: dict[str, list[Part]]) -> Round:
-        times = self._times(number, draws)
-        order = np.argsort(times, kind="stable")
-        if self.stop_on_empty:
-            short = [draw for draw in draws.values() if draw.examples < draw.drawn]
-            stop = min(((draw.examples + 1) / draw.drawn for draw in short), default=1)
-            order = order[times[order] <= stop]
-        return Round(number, draws, parts, order)
+    def _cut_at_first_end(self, draws: dict[str, Draw]) -> tuple[dict[str, Draw], _Parts]:
+        """The other tasks go back to there, so that a run that is given more goes on with them."""
+        stop = min((draw.examples + 1) / draw.drawn for draw in draws.values())
+        kept = {
+            name: draw._replace(examples=min(draw.examples, round(stop * draw.drawn)))
+            for name, draw in draws.items()
+        }
+        parts = self._taken_again(kept)
+        self._positions |= {name: self._streams[name].position() for name in kept}
+        return kept, parts
 
-    def _times(self, number: int, draws: Mapping[str, Draw]) -> np.ndarray:
+    def _taken_again(self, draws: Mapping[str, Draw]) -> _Parts:
+        parts: _Parts = {name: [] for name in draws}
+        for name, draw in draws.items():
+            self._streams[name] = self.open_task(name, draw.position)
+            if self._take(name, draw.examples, parts[name]) < draw.examples and not self.is_closed:
+                raise TaskcacheError("It has fewer examples than when it was saved.", task=name)
+        return parts
+
+    def _order(self, number: int, draws: Mapping[str, Draw]) -> np.ndarray:
         counts = np.array([draw.examples for draw in draws.values()], np.int64)
         drawn = np.array([draw.drawn for draw in draws.values()], np.float64)
-        return schedule.times(counts, drawn, self.seed, number)
+        return np.argsort(schedule.times(counts, drawn, self.seed, number), kind="stable")

@@ -16,6 +16,9 @@ from tasks.preprocessors.tokens import token_column
 
 def windows(chunk: Chunk, feature: str, size: int, call: ChunkCall) -> Chunk:
     """All of a feature's tokens in rows of `size`, each with the origins of its documents."""
+    kind = pa.large_list(pa.type_for_alias(call.carry.pop("type", "int32")))
+    if not chunk.num_rows and call.carry and feature not in chunk.schema.names:
+        chunk = chunks.with_columns(chunk, {feature: pa.array([], kind)})  # A step gave nothing.
     documents = token_column(chunk, feature, "Joining documents")
     waiting = _from_text(call.carry.pop("tokens", None), documents.type)
     documents = pa.concat_arrays([waiting, documents]) if len(waiting) else documents
@@ -29,6 +32,8 @@ def windows(chunk: Chunk, feature: str, size: int, call: ChunkCall) -> Chunk:
         columns[ORIGIN] = _origins(chunk, [carried_origins] * len(waiting), offsets, cuts)
     if end < offsets[-1]:
         call.carry["tokens"] = _to_text(columns[feature][-1:])
+        if documents.type != spans.TYPE:
+            call.carry["type"] = str(documents.type.value_type)
         call.carry["origins"] = columns[ORIGIN][-1].as_py() if ORIGIN in columns else []
     return pa.record_batch(columns).slice(0, len(cuts) - 2)
 

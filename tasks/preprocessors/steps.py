@@ -1,4 +1,4 @@
-"""Tells the kinds of preprocessor apart, and runs each on a chunk or on a dataset.
+"""Tells the kinds of preprocessor apart.
 
 A *known* step has a function that does its work on a whole chunk. Any other seqio preprocessor
 is *foreign*, and sees one example at a time through tf.data. A foreign step is *per-example* if
@@ -7,12 +7,12 @@ deduplicate, and must see their input whole and in order.
 """
 
 import dataclasses
+import enum
 import functools
 import inspect
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,27 +21,34 @@ import tensorflow as tf
 
 from tasks.bridge import seqio_private, tf_data, tf_specs
 from tasks.bridge.descriptions import Preprocessor
-from tasks.bridge.tf_private import WithCallsInFlight
-from tasks.core import chunks, randomness, spans
+from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
-from tasks.vocabularies import markers
 
 ChunkFunction = Callable[..., Chunk]
+_Maker = TypeVar("_Maker", bound=Callable[..., Preprocessor])
 
 # *Tags* are columns that follow an example through the steps. Foreign steps never see them. They
 # are gone after a step that does not tell which example it made of which.
 ORIGIN = "\0origin"  # Where it came from. A window of joined documents has a list.
 POOL = "\0pool"  # Examples are shuffled among those with the same number.
 
-# `seqio.map_seed_manager` keeps the next seed in a global.
-SEED_LOCK = threading.RLock()
-
 _KNOWN: dict[Preprocessor, ChunkFunction] = {}
-_TOKENIZERS: set[ChunkFunction] = set()
-_APPEND_EOS: set[ChunkFunction] = set()
+_TRAITS: dict[ChunkFunction, "Trait"] = {}
+_MAKERS: dict[Preprocessor, Callable[..., Preprocessor]] = {}
 _WRAPPED: weakref.WeakKeyDictionary[Preprocessor, Preprocessor] = weakref.WeakKeyDictionary()
 _DECLARED: weakref.WeakSet[Preprocessor] = weakref.WeakSet()
+
+
+class Trait(enum.Flag):
+    """What there is to know of a known step."""
+
+    NONE = 0
+    TOKENIZES = enum.auto()
+    APPENDS_EOS = enum.auto()
+    FILTERS = enum.auto()
+    RUNS_PYTHON = enum.auto()  # A function of the user's, which is its keyword `function`.
+    NEEDS_BUILD = enum.auto()  # Only the tool can run it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,20 +65,50 @@ class NeedsTensorFlowError(TaskcacheError):
     """Raised by a known step for features that only seqio's own code can handle."""
 
 
+class NeedsExamplesError(Exception):
+    """Raised for an empty chunk by a known step whose features only an example can tell."""
+
+
 def register_chunk_version(
-    original: Preprocessor, tokenizes: bool = False, appends_eos: bool = False
+    original: Preprocessor, traits: Trait = Trait.NONE
 ) -> Callable[[ChunkFunction], ChunkFunction]:
     """Declares that a chunk function does what a preprocessor does, with the same keywords."""
 
     def register(function: ChunkFunction) -> ChunkFunction:
-        _KNOWN[original] = function
-        if tokenizes:
-            _TOKENIZERS.add(function)
-        if appends_eos:
-            _APPEND_EOS.add(function)
+        _KNOWN[original], _TRAITS[function] = function, traits
         return function
 
     return register
+
+
+def with_traits(traits: Trait) -> Callable[[ChunkFunction], ChunkFunction]:
+    """Put it below `chunk_step`."""
+
+    def register(function: ChunkFunction) -> ChunkFunction:
+        _TRAITS[function] = traits
+        return function
+
+    return register
+
+
+def makes(step: Preprocessor) -> Callable[[_Maker], _Maker]:
+    """Declares that a function returns this step, with its own arguments as keywords."""
+
+    def register(maker: _Maker) -> _Maker:
+        _MAKERS[step] = maker
+        return maker
+
+    return register
+
+
+def maker_of(step: Preprocessor) -> Callable[..., Preprocessor] | None:
+    """The public function that made a step, if any did."""
+    return _MAKERS.get(function_and_keywords(step)[0]) if chunk_function(step) else None
+
+
+def is_maker(value: Any) -> bool:
+    """Whether this must be called to give a step."""
+    return any(function_and_keywords(value)[0] is maker for maker in _MAKERS.values())
 
 
 def chunk_step(function: ChunkFunction) -> Preprocessor:
@@ -83,7 +120,15 @@ def chunk_step(function: ChunkFunction) -> Preprocessor:
         def apply(chunk: Chunk, seed: int) -> Chunk:
             return function(chunk, *args, **kwargs, **({"call": ChunkCall(seed)} if seeded else {}))
 
-        return tf_data.map_chunks(dataset, apply, seeded)
+        if has_trait(preprocessor, Trait.NEEDS_BUILD):
+            raise needs_cache(preprocessor)
+        schema = tf_specs.schema_of(dataset.element_spec)
+        try:
+            result = apply(chunks.empty(schema), 0).schema
+        except NeedsExamplesError:
+            first = next(tf_data.to_chunks(tf_data.on_own_threads(dataset)), None)
+            result = schema if first is None else apply(first, 0).schema
+        return tf_data.map_chunks(dataset, apply, seeded, result)
 
     _, *parameters = (p for p in signature.parameters.values() if p.name != "call")
     dataset = inspect.Parameter("dataset", inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -134,12 +179,41 @@ def chunk_function(step: Preprocessor) -> ChunkFunction | None:
 
 def is_tokenizer(step: Preprocessor) -> bool:
     """Whether the step is one of the spellings of tokenizing."""
-    return chunk_function(step) in _TOKENIZERS
+    return has_trait(step, Trait.TOKENIZES)
+
+
+def has_trait(step: Preprocessor, trait: Trait) -> bool:
+    """False for a foreign step."""
+    function = chunk_function(step)
+    return function is not None and trait in _TRAITS.get(function, Trait.NONE)
+
+
+def runs_user_code(step: Preprocessor) -> bool:
+    """Whether the step is foreign, or calls a function of the user's."""
+    return chunk_function(step) is None or has_trait(step, Trait.RUNS_PYTHON)
+
+
+def name_of(step: Any) -> str:
+    """What messages call a step."""
+    if has_trait(step, Trait.RUNS_PYTHON):
+        step = function_and_keywords(step)[1]["function"]
+    named = maker_of(step) or function_and_keywords(step)[0]
+    return seqio.utils.function_name(named) or type(named).__name__
+
+
+def needs_cache(step: Preprocessor, task: str | None = None) -> TaskcacheError:
+    """The error for a step that was reached outside a build."""
+    return TaskcacheError(
+        f"The step '{name_of(step)}' runs only when the task is cached.",
+        remedy="Put it before the cache, run python -m cache_tool, and read with use_cached=True.",
+        task=task,
+    )
 
 
 def is_per_example(step: Preprocessor) -> bool:
     """Whether the step's input can be cut anywhere."""
-    return not may_filter(step) or any(function in _DECLARED for function in _layers(step))
+    is_declared = any(function in _DECLARED for function in _layers(step))
+    return bool(chunk_function(step)) or not may_filter(step) or is_declared
 
 
 def is_seeded_map(step: Preprocessor) -> bool:
@@ -157,13 +231,19 @@ def is_plain_map(step: Preprocessor) -> bool:
 def keeps_rows(step: Preprocessor) -> bool:
     """Whether the step is known to give one example for each, in the same order."""
     is_rekey = function_and_keywords(step)[0] is seqio.preprocessors.rekey
-    return is_rekey or is_tokenizer(step) or any(map(seqio_private.is_map, _layers(step)))
+    is_python_map = has_trait(step, Trait.RUNS_PYTHON) and not may_filter(step)
+    return (
+        is_rekey
+        or is_python_map
+        or is_tokenizer(step)
+        or any(map(seqio_private.is_map, _layers(step)))
+    )
 
 
 def takes_seed(step: Preprocessor) -> bool:
     """Whether the step is known to be random, or to depend on where its input is cut."""
     function = chunk_function(step)
-    return "call" in _parameters(function) if function else is_seeded_map(step)
+    return "call" in parameters_of(function) if function else is_seeded_map(step)
 
 
 def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
@@ -175,165 +255,15 @@ def _layers(step: Preprocessor) -> Iterator[Preprocessor]:
 
 def is_opaque(step: Preprocessor) -> bool:
     """Whether the step may read or drop any feature, and not only the output features."""
-    return (
-        chunk_function(step) is None or function_and_keywords(step)[0] is seqio.preprocessors.rekey
-    )
+    return runs_user_code(step) or function_and_keywords(step)[0] is seqio.preprocessors.rekey
 
 
 def may_filter(step: Preprocessor) -> bool:
     """Whether the step might leave no example."""
-    return chunk_function(step) is None and not any(map(seqio_private.is_map, _layers(step)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Steps:
-    """Consecutive preprocessors, with the arguments that seqio passes to those that take them."""
-
-    steps: Sequence[Preprocessor]
-    output_features: Mapping[str, seqio.Feature]
-    sequence_length: Mapping[str, int] | None = None
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __getitem__(self, part: slice) -> "Steps":
-        return dataclasses.replace(self, steps=self.steps[part])
-
-    @property
-    def per_example(self) -> bool:
-        """Whether all the steps are."""
-        return all(map(is_per_example, self.steps))
-
-    def known_prefix(self, schema: pa.Schema) -> tuple[int, pa.Schema]:
-        """How many leading steps run on chunks of this schema, and the schema after them."""
-        chunk = chunks.empty(schema)
-        for index, function in enumerate(self._chunk_functions):
-            if function is None:
-                return index, chunk.schema
-            try:
-                chunk = function(chunk, ChunkCall())
-            except NeedsTensorFlowError:
-                return index, chunk.schema
-        return len(self), chunk.schema
-
-    def run_on_spans(self, outline: Chunk) -> bool:
-        """Whether the steps need only the lengths of this empty chunk's sequences."""
-        if any(is_opaque(step) or is_tokenizer(step) for step in self.steps):
-            return False
-        try:
-            return self.known_prefix(outline.schema)[0] == len(self)
-        except spans.NeedsTokensError:
-            return False
-
-    def on_chunk(
-        self, chunk: Chunk, seed: int, carried: dict[str, Any] | None = None, last: bool = False
-    ) -> Chunk:
-        """Applies the steps to one chunk.
-
-        Args:
-            chunk: the examples.
-            seed: for the random steps.
-            carried: what steps left from the chunk before, by step; changed in place. None if this
-                chunk stands alone.
-            last: whether no chunk follows, so that steps must give up what they carry.
-        """
-        index = 0
-        while index < len(self):
-            step_seed = randomness.seed_of(seed, index) >> 8
-            stop = index + 1
-            if function := self._chunk_functions[index]:
-                carry = dict((carried or {}).pop(str(index), {}))
-                try:
-                    result = function(chunk, ChunkCall(step_seed, carry, last or carried is None))
-                except NeedsTensorFlowError:
-                    pass
-                else:
-                    if carry and carried is not None:
-                        carried[str(index)] = carry
-                    chunk = with_tags(result, chunk) if is_opaque(self.steps[index]) else result
-                    index = stop
-                    continue
-            while stop < len(self) and self._chunk_functions[stop] is None:
-                stop += 1
-            foreign, key = self[index:stop], (index, chunk.schema)
-            apply = functools.partial(foreign.on_dataset, seed=step_seed)
-            features = without_tags(chunk)
-            traced = self._traced.pop(key, None) or tf_data.Traced(apply, features, step_seed)
-            parts = traced(features)
-            # Any other step may have taken this chunk's seed.
-            if all(map(is_plain_map, foreign.steps)) and not traced.repeats_noise:
-                self._traced[key] = traced
-            if not parts and not (carried and last):
-                return chunk.slice(0, 0)
-            # A later step may still have to give up what it carries.
-            parts = parts or [chunks.empty(tf_specs.schema_of(traced.element_spec))]
-            result = chunks.concat(parts)
-            chunk = result if any(map(may_filter, foreign.steps)) else with_tags(result, chunk)
-            index = stop
-        return chunk
-
-    def on_dataset(self, dataset: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
-        """Applies the steps as seqio does, except that it tokenizes in chunks where it can."""
-        with SEED_LOCK, seqio.map_seed_manager(seed):
-            for step, function in zip(self.steps, self._chunk_functions, strict=True):
-                if function and (is_tokenizer(step) or self._may_add_second_eos(step)):
-                    try:
-                        dataset = tf_data.map_chunks(
-                            dataset, functools.partial(_with_seed, function), seeded=False
-                        )
-                        continue
-                    except (NeedsTensorFlowError, tf_specs.UnchunkableError):
-                        pass
-                if function:
-                    dataset = WithCallsInFlight(dataset, tf_data.CALLS_IN_FLIGHT)
-                try:
-                    dataset = self._with_arguments(step)(dataset)
-                except TypeError as error:
-                    if may_filter(step):
-                        error.add_note(
-                            "A step gets a whole dataset. For one example, use"
-                            " @seqio.map_over_dataset."
-                        )
-                    raise
-        return dataset
-
-    def _may_add_second_eos(self, step: Preprocessor) -> bool:
-        """Whether seqio's version of a known step may; ours looks at how a document ends."""
-        vocabularies = (feature.vocabulary for feature in self.output_features.values())
-        is_matching = any(map(markers.matches_special_tokens, vocabularies))
-        return is_matching and chunk_function(step) in _APPEND_EOS
-
-    def _with_arguments(self, step: Any) -> Any:
-        function, keywords = function_and_keywords(step)
-        if seqio_private.is_map(function):
-            step = functools.partial(
-                seqio_private.with_parallel_calls(function, tf_data.CALLS_IN_FLIGHT), **keywords
-            )
-        return seqio.utils.add_kwargs_to_transform(
-            step, sequence_length=self.sequence_length, output_features=self.output_features
-        )
-
-    @functools.cached_property
-    def _traced(self) -> dict[tuple[int, pa.Schema], tf_data.Traced]:
-        return {}
-
-    @functools.cached_property
-    def _chunk_functions(self) -> list[Callable[[Chunk, ChunkCall], Chunk] | None]:
-        return [self._bind(step) for step in self.steps]
-
-    def _bind(self, step: Preprocessor) -> Callable[[Chunk, ChunkCall], Chunk] | None:
-        function = chunk_function(step)
-        if function is None:
-            return None
-        takes = _parameters(function)
-        offered = {"sequence_length": self.sequence_length, "output_features": self.output_features}
-        keywords = {
-            **{name: value for name, value in offered.items() if name in takes},
-            **function_and_keywords(step)[1],
-        }
-        if "call" in takes:
-            return lambda chunk, call: function(chunk, call=call, **keywords)
-        return lambda chunk, call: function(chunk, **keywords)
+    if chunk_function(step):
+        # One that takes `skip` would otherwise raise.
+        return has_trait(step, Trait.FILTERS) and function_and_keywords(step)[1].get("skip", True)
+    return not any(map(seqio_private.is_map, _layers(step)))
 
 
 def tags_of(chunk: Chunk) -> dict[str, pa.Array]:
@@ -358,10 +288,7 @@ def with_tags(result: Chunk, given: Chunk) -> Chunk:
     return chunks.with_columns(result, tags_of(given)) if is_aligned else result
 
 
-def _with_seed(function: Callable[[Chunk, ChunkCall], Chunk], chunk: Chunk, seed: int) -> Chunk:
-    return function(chunk, ChunkCall(seed))
-
-
 @functools.cache
-def _parameters(function: ChunkFunction) -> frozenset[str]:
+def parameters_of(function: ChunkFunction) -> frozenset[str]:
+    """The names of its parameters."""
     return frozenset(inspect.signature(function).parameters)

@@ -16,6 +16,7 @@ from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors.steps import (
     NeedsTensorFlowError,
     Preprocessor,
+    Trait,
     chunk_function,
     chunk_step,
     register_chunk_version,
@@ -47,7 +48,7 @@ def _rekey(chunk: Chunk, key_map: Mapping[str, str | None] | None = None) -> Chu
     return pa.record_batch({new: columns[old] if old else blank for new, old in key_map.items()})
 
 
-@register_chunk_version(seqio.preprocessors.tokenize, tokenizes=True)
+@register_chunk_version(seqio.preprocessors.tokenize, Trait.TOKENIZES)
 def _tokenize(
     chunk: Chunk, output_features: Features, copy_pretokenized: bool = True, with_eos: bool = False
 ) -> Chunk:
@@ -69,19 +70,19 @@ def _tokenize(
     return chunks.with_columns(chunk, changed)
 
 
-@register_chunk_version(seqio.preprocessors.tokenize_and_append_eos, tokenizes=True)
+@register_chunk_version(seqio.preprocessors.tokenize_and_append_eos, Trait.TOKENIZES)
 def _tokenize_and_append_eos(
     chunk: Chunk, output_features: Features, copy_pretokenized: bool = True
 ) -> Chunk:
     return _tokenize(chunk, output_features, copy_pretokenized, with_eos=True)
 
 
-@register_chunk_version(seqio.preprocessors.append_eos, appends_eos=True)
+@register_chunk_version(seqio.preprocessors.append_eos, Trait.APPENDS_EOS)
 def _append_eos(chunk: Chunk, output_features: Features) -> Chunk:
     return _append_eos_after_trim(chunk, output_features, None)
 
 
-@register_chunk_version(seqio.preprocessors.append_eos_after_trim, appends_eos=True)
+@register_chunk_version(seqio.preprocessors.append_eos_after_trim, Trait.APPENDS_EOS)
 def _append_eos_after_trim(
     chunk: Chunk, output_features: Features, sequence_length: Lengths = None
 ) -> Chunk:
@@ -142,7 +143,7 @@ def tokenize_text(
     )
 
 
-@register_chunk_version(tokenize_text, tokenizes=True)
+@register_chunk_version(tokenize_text, Trait.TOKENIZES)
 def _tokenize_text(
     chunk: Chunk, output_features: Features, copy_pretokenized: bool = True
 ) -> Chunk:
@@ -202,11 +203,16 @@ def append_eos_and_fit(
     return seqio.preprocessors.append_eos_after_trim(dataset, output_features, sequence_length)
 
 
-@register_chunk_version(append_eos_and_fit, appends_eos=True)
+@register_chunk_version(append_eos_and_fit, Trait.APPENDS_EOS)
 def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
     if _is_targets_only(output_features, chunk.schema.names, sequence_length):
         return inspect.unwrap(split_long)(_append_eos(chunk, output_features), sequence_length)
     return _append_eos_after_trim(chunk, output_features, sequence_length)
+
+
+def is_extra(feature: seqio.Feature) -> bool:
+    """Whether it is a number or list that merely comes along, as a typed column does."""
+    return isinstance(feature, seqio.ContinuousFeature) and not feature.required
 
 
 def _is_targets_only(output_features: Features, made: Collection[str], lengths: Lengths) -> bool:
@@ -214,7 +220,8 @@ def _is_targets_only(output_features: Features, made: Collection[str], lengths: 
     sequences = {
         name: feature
         for name, feature in output_features.items()
-        if name in made and feature.rank and (feature.dtype.is_integer or name in (lengths or {}))
+        if name in made and feature.rank
+        if name in (lengths or {}) or (feature.dtype.is_integer and not is_extra(feature))
     }
     targets = sequences.pop("targets", None)
     return not sequences and targets is not None and targets.rank == 1 and targets.dtype.is_integer
@@ -278,8 +285,5 @@ def _with_eos(name: str, column: pa.Array, feature: seqio.Feature) -> pa.Array:
             f"The vocabulary of '{name}' has no EOS. Give the feature add_eos=False."
         )
     if markers.matches_special_tokens(feature.vocabulary):
-        ids, offsets = chunks.rows(column)
-        has_eos = np.diff(offsets) > 0
-        has_eos[has_eos] = ids[offsets[1:][has_eos] - 1] == eos_id
-        column = chunks.heads(column, np.diff(offsets) - has_eos)
+        column = chunks.without_last(column, eos_id)
     return chunks.appended(column, eos_id)

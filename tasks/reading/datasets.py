@@ -11,9 +11,9 @@ import tensorflow as tf
 from tasks.bridge import seqio_private, streams, tf_data, tf_private, tf_specs
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
-from tasks.preprocessors import objectives
+from tasks.preprocessors import objectives, python_steps
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.running import Steps
 from tasks.reading import finding
 from tasks.reading.route import Route
 from tasks.reading.sizes import Sizes
@@ -24,6 +24,7 @@ from tasks.staleness import definition
 _IN_MEMORY_EXAMPLES = 10_000
 # A step may need several small epochs to give its first example, as one that batches does.
 _PROBE_EXAMPLES = 20_000
+_PROBE_TOKENS = 16 << 10
 
 
 class Readable(Protocol):
@@ -103,12 +104,10 @@ def _start(route: Route, seed: int | None, sizes: Sizes) -> tuple[tf.data.Datase
         return _source_epochs(route, seed), route.bound(route.after)
     steps = route.steps
     count, schema = steps.known_prefix(route.input_schema)
-    # In tf.data nothing is carried between batches, so a step that joins documents stays here.
-    ends = [i + 1 for i, step in enumerate(steps.steps) if objectives.joins_documents(step)]
-    joined = max(ends, default=0)
-    if joined > count and steps[:joined].per_example:
-        traced = steps[count:joined].on_dataset(tf_data.from_chunk(chunks.empty(schema)), 0)
-        count, schema = joined, tf_specs.schema_of(dict(sorted(traced.element_spec.items())))
+    # In tf.data nothing is carried between batches, and no example's origin is known.
+    ends = [n + 1 for n, step in enumerate(steps.steps) if _belongs_in_stream(step)]
+    if (end := max(ends, default=0)) > count and steps[:end].per_example:
+        count, schema = end, _schema_after(route, steps[:end], steps[count:end], schema)
 
     def open_stream(pass_seed: int, sizes: Sizes, position: Any) -> TaskStream:
         windows = route.windows(pass_seed, sizes)
@@ -117,6 +116,35 @@ def _start(route: Route, seed: int | None, sizes: Sizes) -> tuple[tf.data.Datase
         return stream
 
     return from_stream(open_stream, schema, seed, sizes, route.request.shuffle), steps[count:]
+
+
+def _belongs_in_stream(step: step_kinds.Preprocessor) -> bool:
+    return objectives.joins_documents(step) or step_kinds.has_trait(
+        step, step_kinds.Trait.RUNS_PYTHON
+    )
+
+
+def _schema_after(route: Route, steps: Steps, last: Steps, before_last: pa.Schema) -> pa.Schema:
+    """The `last` of the steps cannot run on an empty chunk."""
+    if not any(map(python_steps.is_map, last.steps)):
+        traced = last.on_dataset(tf_data.from_chunk(chunks.empty(before_last)), 0)
+        return tf_specs.schema_of(dict(sorted(traced.element_spec.items())))
+    in_order = _once_in_order(route)
+    with definition.leaving_no_state(route.task, route.uses_cache):
+        windows = in_order.windows(0, Sizes(least_window_tokens=_PROBE_TOKENS))
+        stream = TaskStream(route.task.name, windows, steps, in_order.request, None)
+        if (first := stream.read()) is None:
+            raise no_examples(route.task.name)
+    return first.schema
+
+
+def _once_in_order(route: Route) -> Route:
+    """On the same build, though a newer one may have come."""
+    once = dataclasses.replace(
+        route.request, num_epochs=1, shard_info=None, shuffle=False, try_in_mem_cache=False
+    )
+    with finding.Choices(made={route.task: route.cache} if route.cache else {}).in_force():
+        return Route(route.task, once, from_task=True)
 
 
 def _source_epochs(route: Route, seed: int | None) -> tf.data.Dataset:
@@ -148,13 +176,8 @@ def _source_epochs(route: Route, seed: int | None) -> tf.data.Dataset:
 
 def _check_not_emptied(route: Route, seed: int | None, sizes: Sizes) -> None:
     """A filter that passes nothing would wait for ever on endless epochs, so try it on a few."""
-    once = dataclasses.replace(
-        route.request, num_epochs=1, shard_info=None, shuffle=False, try_in_mem_cache=False
-    )
-    # On the same build, though a newer one may have come.
-    choices = finding.Choices(made={route.task: route.cache} if route.cache else {})
-    with choices.in_force(), definition.leaving_no_state(route.task, route.uses_cache):
-        epoch, steps = _start(Route(route.task, once, from_task=True), seed, sizes)
+    with definition.leaving_no_state(route.task, route.uses_cache):
+        epoch, steps = _start(_once_in_order(route), seed, sizes)
         probe = steps.on_dataset(epoch.concatenate(epoch.repeat().take(_PROBE_EXAMPLES)), 0)
         if not any(True for _ in probe.take(1)):
             raise no_examples(route.task.name)

@@ -39,13 +39,10 @@ def check_special_tokens(task: TaskDescription, split: str, texts: Iterable[Chun
     for name, vocabulary in undecided_vocabularies(task.output_features).items():
         if name not in sample.schema.names:
             continue
-        strings, levels = chunks.unnest(sample.column(name))
+        strings, bounds = chunks.flattened(sample.column(name))
         if strings.type != chunks.TEXT:
             continue
         found = vocabulary.find_special_spellings(strings)
-        bounds = np.arange(sample.num_rows + 1)
-        for offsets in levels:
-            bounds = offsets[bounds]
         is_found = pc.is_valid(found).to_numpy(zero_copy_only=False)
         holds_one |= chunks.count_per_row(is_found, bounds) > 0
         spellings.update(found.drop_null().to_pylist())

@@ -16,7 +16,6 @@ from tasks.core import chunks, randomness, runs
 from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
 from tasks.core.runs import Runs
-from tasks.errors import TaskcacheError
 from tasks.migrations import state_1_order
 from tasks.preprocessors.steps import ORIGIN, POOL
 from tasks.reading import outlines, windows
@@ -147,7 +146,7 @@ class IndexedWindows:
     def _checked(self, place: Place) -> _Place:
         at = _Place(**place)
         if self.examples.segment_ids[at.all_segments - 1 :][:1] != [at.last_segment]:
-            raise TaskcacheError("The saved position is one in other data than the task has now.")
+            raise windows.other_data()
         return at
 
     def _examples(self, numbers: np.ndarray, pools: np.ndarray | None) -> Chunk:
@@ -156,8 +155,8 @@ class IndexedWindows:
             examples = outlines.of_documents(self.examples, numbers)
         else:
             examples = self.examples.read(numbers)
-        tags = {ORIGIN: numbers} if self.request.for_groups else {}
-        return chunks.with_columns(examples, tags | ({} if pools is None else {POOL: pools}))
+        tags = {ORIGIN: numbers} if pools is None else {ORIGIN: numbers, POOL: pools}
+        return chunks.with_columns(examples, tags)
 
     def _epochs_to_join(self, at: _Place) -> int:
         """Only endless ones are, so that an append counts in all the epochs that are left."""

@@ -15,7 +15,7 @@ from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
 from tasks.core.spans import LENGTH, SOURCE, START
 from tasks.errors import TaskcacheError
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.running import Steps
 from tasks.preprocessors.tokens import PRETOKENIZED
 
 _TOKENS = pa.large_list(pa.int32())

@@ -43,7 +43,9 @@ class Pipeline:
     def features(self) -> dict[str, seqio.Feature]:
         """The task's output features, without the optional ones that it does not make."""
         declared, schema = self.task.output_features, self.route.schema
-        if all(feature.required for feature in declared.values()):
+        if schema is None and all(
+            each.required or tokens.is_extra(each) for each in declared.values()
+        ):
             return dict(declared)
         made = schema.names if schema else self._replayed(0, all_sizes.DEFAULT, 0, 0).element_spec
         return {name: f for name, f in declared.items() if f.required or name in made}

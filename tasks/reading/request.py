@@ -41,7 +41,7 @@ class Request:
     shuffle_buffer_size: int | None = None
     try_in_mem_cache: bool = True
     keep: Collection[str] | None = None  # The features that the caller will use; None for all.
-    # Asks for origins and trimmed tokens, and takes spans in place of tokens where it can.
+    # Asks for trimmed tokens, and takes spans in place of tokens where it can.
     for_groups: bool = False
     readers: int = 1  # How many hosts plan this same stream, and each fetch a part of it.
     is_replayed: bool = False  # Whether a dataset must give the same again, in any process.

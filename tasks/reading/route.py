@@ -12,12 +12,13 @@ from tasks.bridge.descriptions import TaskDescription
 from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.cache.records import Records
-from tasks.core import randomness
+from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
 from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
-from tasks.preprocessors.steps import Preprocessor, Steps
+from tasks.preprocessors.running import Steps
+from tasks.preprocessors.steps import Preprocessor, Trait
 from tasks.reading import finding, outlines, sizes
 from tasks.reading.indexed import Indexed, IndexedWindows
 from tasks.reading.request import Request
@@ -58,6 +59,9 @@ class Route:
         if self.uses_cache and self.asks_task and not task.knows_its_module:
             finding.require_view(task)  # Our own Task sees to that.
         self.steps = self.bound([*([] if self.cache else self.before), *self.after])
+        for step in () if self.uses_cache and self.asks_task else self.steps.steps:
+            if step_kinds.has_trait(step, Trait.NEEDS_BUILD):
+                raise step_kinds.needs_cache(step, task.name)
         self.shuffles = request.shuffle
         if self.cache is None:
             _check_has_split(task, request.split)
@@ -132,7 +136,7 @@ class Route:
         window = windows.read(windows.first())
         while window is not None:
             if window.examples.num_rows:
-                yield step_kinds.without_tags(window.examples)
+                yield chunks.features_of(window.examples)
             window = windows.read(window.following)
 
     def _pieces(self, sizes: Sizes) -> tuple[Pieces, int | None, bool]:
@@ -189,6 +193,8 @@ def _steps_of(
 ) -> tuple[list[Preprocessor], list[Preprocessor]]:
     """Those before the cache, and those after it."""
     before, after = list(task.steps_before_cache), list(task.steps_after_cache)
+    if request.is_preview:
+        before = list(Steps(before, {}).without_build_steps().steps)
     if request.added_bos and _may_have_own_bos(task, request.added_bos[1]):
         feature, bos_id = request.added_bos
         ends = [index + 1 for index, step in enumerate(after) if step_kinds.is_tokenizer(step)]

@@ -14,7 +14,7 @@ import numpy as np
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
-from tasks.preprocessors.steps import ORIGIN, POOL
+from tasks.preprocessors.steps import POOL
 from tasks.reading import unindexed, windows
 from tasks.reading.request import Host, Request
 from tasks.reading.sizes import Sizes
@@ -54,34 +54,33 @@ class SequentialWindows:
         self._coming: Iterator[_Drawn] = iter(())
 
     def first(self) -> Place:
-        return {"epoch": 0, "window": 0}
+        return {"epoch": 0, "window": 0, "bytes": self.pieces.stored_bytes}
 
     def read(self, place: Place) -> Window | None:
+        if place["bytes"] != self.pieces.stored_bytes:
+            raise windows.other_data()
         if place != self._next_place:
             self._coming = itertools.islice(self._windows(place["epoch"]), place["window"], None)
         self._next_place = None
         if (drawn := next(self._coming, None)) is None:
             return None
-        place = {"epoch": drawn.first_epoch, "window": drawn.number}
+        place = {**place, "epoch": drawn.first_epoch, "window": drawn.number}
         self._next_place = {**place, "window": drawn.number + 1}
         seed = randomness.seed_of(self.seed, drawn.first_epoch, drawn.number)
-        examples = self._tagged(chunks.take(drawn.pool, drawn.rows))
+        examples = chunks.take(drawn.pool, drawn.rows)
         return Window(examples, place, self._next_place, drawn.last_epoch, seed)
 
     def with_appended(self, place: Place) -> None:
         return None
 
     def empty(self) -> Chunk:
-        return self._tagged(unindexed.no_examples_of(self.pieces))
+        return unindexed.no_examples_of(self.pieces)
 
     def origins(self, origins: np.ndarray) -> list[Line]:
         return self.pieces.origins(origins)
 
     def fetcher(self, outline: Chunk) -> Callable[[Chunk], Chunk]:
         return windows.is_fetched
-
-    def _tagged(self, examples: Chunk) -> Chunk:
-        return examples if self.request.for_groups else examples.drop_columns([ORIGIN])
 
     def _windows(self, epoch: int) -> Iterator[_Drawn]:
         while self.request.has_epoch(epoch):

@@ -11,7 +11,9 @@ from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
 from tasks.errors import TaskcacheError
-from tasks.preprocessors.steps import POOL, Steps
+from tasks.preprocessors import python_steps
+from tasks.preprocessors.running import Steps
+from tasks.preprocessors.steps import POOL
 from tasks.reading import windows as window_kinds
 from tasks.reading.request import Request
 from tasks.reading.windows import Place, Window, Windows
@@ -124,7 +126,7 @@ class TaskStream:
             return None
         stop = np.searchsorted(finished.offsets, finished.offsets[self._taken] + _READ_TOKENS)
         part = self.take(min(int(stop) - self._taken, _READ_EXAMPLES))
-        return part and part.examples()
+        return part and chunks.features_of(part.examples())
 
     def notice_appended(self) -> None:
         """Spreads the examples that the split has gained over the rest of the epoch."""
@@ -167,7 +169,9 @@ class TaskStream:
         seed, given = (window.seed, window.examples) if window else (0, chunks.NOTHING)
         result, pools = chunks.NOTHING, None
         if given.num_rows:
-            result = self.steps.on_chunk(given, seed, carried)
+            place_of = functools.partial(window_kinds.line_text, self.windows.origins)
+            with python_steps.naming_the_example(place_of):
+                result = self.steps.on_chunk(given, seed, carried)
         elif window is None and carried:
             result = self.steps.on_chunk(self.windows.empty(), seed, carried, last=True)
         # Spread the pieces of one document, unless that would mix pools.

@@ -8,6 +8,7 @@ import numpy as np
 
 from tasks.core import randomness
 from tasks.core.chunks import Chunk
+from tasks.errors import TaskcacheError, without_secrets
 
 # JSON that says where a window starts. Its kind of `Windows` gives it meaning.
 Place = dict[str, Any]
@@ -55,6 +56,17 @@ def shuffled(count: int, pools: np.ndarray | None, *labels: randomness.Label) ->
     """A random order of examples. Those of an earlier pool come before those of a later one."""
     order = randomness.permutation(count, *labels)
     return order if pools is None else order[np.argsort(pools[order], kind="stable")]
+
+
+def other_data() -> TaskcacheError:
+    """The error for a place that would land elsewhere."""
+    return TaskcacheError("The saved position is one in other data than the task has now.")
+
+
+def line_text(origins: Callable[[np.ndarray], list[Line]], origin: int) -> str | None:
+    """One value of `ORIGIN` for a message, by way of a method such as `Windows.origins`."""
+    ((file, line),) = origins(np.array([origin]))
+    return file and without_secrets(file) + (f", line {line}" if line else "")
 
 
 def is_fetched(examples: Chunk) -> Chunk:

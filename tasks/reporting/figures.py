@@ -25,6 +25,7 @@ class TaskFigures:
     trimmed_tokens: float | None  # Over the whole budget.
     unknown_share: float | None
     repeated: bool
+    dropped: dict[str, int]  # By step before the cache that may filter, the examples.
     lengths: dict[
         str, list[int]
     ]  # By feature, a histogram with a bin for each power of two from 1.
@@ -62,6 +63,12 @@ class Figures:
             f" {self.padded_fill:.1%} if not."
         )
 
+    @property
+    def funnels(self) -> list[str]:
+        """A table for each task with a step that may filter."""
+        filtered = (task for task in self.tasks if task.dropped)
+        return [terminal.funnel(f"'{t.name}'", t.dropped, t.examples or 0) for t in filtered]
+
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The header and the cells."""
         header = (
@@ -84,4 +91,4 @@ class Figures:
 
     def __str__(self) -> str:
         table = terminal.table(*self.table(), left=(0, 10))
-        return f"{self.name}\n{self.heading}\n\n{table}\n\n{self.fill}"
+        return "\n\n".join([f"{self.name}\n{self.heading}", table, *self.funnels, self.fill])

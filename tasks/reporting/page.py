@@ -52,6 +52,7 @@ def fragment(report: Figures) -> str:
     body = "\n".join(
         f"<tr{mark}>{cells('td', row)}</tr>" for mark, row in zip(marks, rows, strict=True)
     )
+    funnels = "".join(f"<pre>{html.escape(funnel)}</pre>" for funnel in report.funnels)
     cut = ""
     if len(rows) > _CHARTED_TASKS:
         cut = f"<p>The charts show the {_CHARTED_TASKS} largest shares.</p>"
@@ -65,7 +66,7 @@ def fragment(report: Figures) -> str:
     return (
         f'<style>{_STYLE}</style><div class="taskcache"><h1>{html.escape(report.name)}</h1>'
         f"<p>{html.escape(report.heading)}. {report.fill}</p>{cut}{charts}"
-        f"<table><tr>{cells('th', header)}</tr>\n{body}</table></div>"
+        f"<table><tr>{cells('th', header)}</tr>\n{body}</table>{funnels}</div>"
     )
 
 

@@ -13,6 +13,7 @@ from tasks.bridge.descriptions import (
     describe,
 )
 from tasks.cache import stats
+from tasks.cache.build import Build
 from tasks.core import randomness
 from tasks.defining import registry
 from tasks.errors import TaskcacheError
@@ -80,7 +81,7 @@ def report(
     figures = []
     for task in plan.tasks:
         delivery, count = deliveries[task.name], drawn[task.name]
-        sizes, unknown = _cached(task, split)
+        sizes, unknown, dropped = _cached(task, split)
         epochs = count / delivery.examples if budget and delivery.examples else None
         bins = {
             name: np.log2(np.maximum(lengths, 1)).astype(int)
@@ -102,6 +103,7 @@ def report(
                 trimmed_tokens=count * delivery.trimmed if budget else None,
                 unknown_share=unknown,
                 repeated=bool(epochs and epochs > MANY_EPOCHS),
+                dropped=dropped,
                 lengths={name: np.bincount(which).tolist() for name, which in bins.items()},
             )
         )
@@ -133,12 +135,14 @@ def _drawn(name: str, planner: Planner, plan: Plan, budget: float | None) -> dic
 
 def _cached(
     task: TaskDescription, split: str
-) -> tuple[tuple[int | None, int | None, int | None], float | None]:
+) -> tuple[tuple[int | None, int | None, int | None], float | None, dict[str, int]]:
     try:
         cache = finding.require(task)
     except finding.NotCachedError:
-        return (None, None, None), None
-    return stats.sizes(task.output_features, cache.stats(split)), cache.unknown_share(split)
+        return (None, None, None), None, {}
+    sizes = stats.sizes(task.output_features, cache.stats(split))
+    dropped = cache.manifest.splits[split].funnel if isinstance(cache, Build) else {}
+    return sizes, cache.unknown_share(split), dropped
 
 
 def _fills(

@@ -1,6 +1,6 @@
 """Lays out rows of text as a table for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
@@ -27,3 +27,13 @@ def number(value: float | None) -> str:
 def percent(share: float | None) -> str:
     """A share as a percentage; empty if it is unknown."""
     return "" if share is None else f"{share:.2%}"
+
+
+def funnel(label: str, dropped: Mapping[str, int], kept: int) -> str:
+    """A line for each step, with what it dropped as a share of what it got."""
+    left = kept + sum(dropped.values())
+    rows = []
+    for name, count in dropped.items():
+        rows.append((name, number(left), number(count), percent(count / max(1, left))))
+        left -= count
+    return table((f"Steps of {label}", "examples", "dropped", "share"), rows)

@@ -1,10 +1,9 @@
 """What the sources that read files share: splits, pieces, bad rows and the hold-out."""
 
 import abc
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,7 +19,8 @@ from tasks.core.definition import Definition
 from tasks.core.splits import is_training
 from tasks.errors import TaskcacheError, suggestion, without_secrets
 from tasks.sources import files as file_access
-from tasks.sources import holdouts
+from tasks.sources import holdouts, typed
+from tasks.sources.bad_rows import BadRows, RowCounts
 from tasks.sources.files import File, Files, Path
 from tasks.sources.stream import PieceStream
 
@@ -34,6 +34,7 @@ class Piece:
     file: File
     size: int  # About how many stored bytes it covers.
     span: tuple[int, int] | None = None
+    of_count: int = 1  # How many pieces its file was cut into.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,21 +45,6 @@ class NumberedChunk:
     lines: np.ndarray
     # A range of bytes counts from its own start, and tells here how many lines begin in it.
     lines_in_range: int = 0
-
-
-class BadRows:
-    """Stops at a bad row, or counts it."""
-
-    def __init__(self, path: str, skip: bool) -> None:
-        self.path, self.skip, self.count = path, skip, 0
-
-    def add(self, place: Callable[[], str], cause: str) -> None:
-        """Reports one row. `place` gives "line 7" or the like, and may be slow."""
-        if not self.skip:
-            raise TaskcacheError(
-                f"{self.path}, {place()}: {cause}. To leave such rows out, give on_bad_row='skip'."
-            )
-        self.count += 1
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -79,6 +65,7 @@ class FileSource(Definition, seqio.DataSource):
 
     # Whether reading runs the user's Python, which needs processes to use several cores.
     runs_python: ClassVar[bool] = False
+    row_name: ClassVar[str] = "line"  # What its numbers count.
 
     def _define_splits(self, files: Files) -> None:
         """Each subclass calls this when it is constructed."""
@@ -91,6 +78,8 @@ class FileSource(Definition, seqio.DataSource):
         self.globs = file_access.globs_by_split(files, self.folder)
         self._hash_ranges = holdouts.hash_ranges(self.holdout, self.globs)
         self._are_splits_apart = False
+        # For uncached reads: by file that is cut, the counts of each piece that has been read.
+        self._pieces_read: dict[File, dict[tuple[int, int], RowCounts]] = {}
         self._whole = self  # The source that `with_paths` took these files from.
         seqio.DataSource.__init__(self, dict.fromkeys([*self.globs, *self._hash_ranges]))
 
@@ -98,6 +87,15 @@ class FileSource(Definition, seqio.DataSource):
     @abc.abstractmethod
     def schema(self) -> pa.Schema:
         """The features of an example."""
+
+    @property
+    def feature_types(self) -> dict[str, str]:
+        """The argument `types`."""
+        return {}
+
+    def lines_before(self, piece: Piece) -> int:
+        """What to add to the numbers of a piece's rows. It may read the file up to there."""
+        return 0
 
     @abc.abstractmethod
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
@@ -178,17 +176,21 @@ class FileSource(Definition, seqio.DataSource):
 
     def read_uncached(self, split: str, piece: Piece) -> Iterator[NumberedChunk]:
         """`read_numbered` for a reader without a cache. Skipped rows are logged."""
-        skipped: collections.Counter[str] = collections.Counter()
-        yield from self.read_numbered(split, piece, skipped)
-        for path, count in skipped.items():
+        counts = RowCounts()
+        yield from self.read_numbered(split, piece, counts)
+        for path, count in counts.skipped.items():
             logging.warning("Skipped %d bad rows in %s.", count, path)
+        if self.on_bad_row == "skip":
+            self._whole_file_counts(piece, counts).check_mostly_good()
 
-    def read_numbered(
-        self, split: str, piece: Piece, skipped: collections.Counter[str]
-    ) -> Iterator[NumberedChunk]:
-        """A piece's examples, in chunks that may be empty. Skipped rows are counted by file."""
+    def read_numbered(self, split: str, piece: Piece, counts: RowCounts) -> Iterator[NumberedChunk]:
+        """A piece's examples, in chunks that may be empty. Its rows are added to `counts`."""
         bad_rows = BadRows(piece.file.path, self.on_bad_row == "skip")
+        path = without_secrets(piece.file.path)
         for part in self._read(self._stored_in(split), piece, bad_rows):
+            part = self._with_types(part, piece, bad_rows) if self.feature_types else part
+            if bad_rows.skip:
+                counts.good[path] += part.chunk.num_rows
             if split in self._hash_ranges:
                 low, high = self._hash_ranges[split]
                 place = holdouts.hash_places(part.chunk.select(self.holdout_features))
@@ -197,7 +199,29 @@ class FileSource(Definition, seqio.DataSource):
                 part = dataclasses.replace(part, chunk=chunk, lines=part.lines[is_own])
             yield part
         if bad_rows.count:
-            skipped[without_secrets(piece.file.path)] += bad_rows.count
+            counts.skipped[path] += bad_rows.count
+            counts.causes.setdefault(path, bad_rows.first_cause)
+
+    def _with_types(self, part: NumberedChunk, piece: Piece, bad_rows: BadRows) -> NumberedChunk:
+        chunk, causes = typed.converted(part.chunk, self.feature_types)
+        for row, cause in sorted(causes.items()):
+            bad_rows.add(functools.partial(self.place_of, piece, int(part.lines[row])), cause)
+        return dataclasses.replace(part, chunk=chunk, lines=np.delete(part.lines, list(causes)))
+
+    def place_of(self, piece: Piece, number: int) -> str:
+        """A piece's row, as "line 7"."""
+        return f"{self.row_name} {self.lines_before(piece) + number}"
+
+    def _whole_file_counts(self, piece: Piece, counts: RowCounts) -> RowCounts:
+        """Those of a piece's file if all of it has now been read, and else none."""
+        if piece.span is None:
+            return counts
+        read = self._pieces_read.setdefault(piece.file, {})
+        read[piece.span], total = counts, RowCounts()
+        if len(read) >= piece.of_count:
+            for each in self._pieces_read.pop(piece.file).values():
+                total.add(each)
+        return total
 
     def _stored_in(self, split: str) -> str:
         return "train" if split in self._hash_ranges else split
@@ -247,6 +271,6 @@ def cut_bytes(file: File, size: int) -> list[Piece]:
     count = max(1, -(-file.size // size))
     bounds = [file.size * i // count for i in range(count + 1)]
     return [
-        Piece(file, stop - start, (start, stop))
+        Piece(file, stop - start, (start, stop), count)
         for start, stop in zip(bounds, bounds[1:], strict=False)
     ]

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError
+from tasks.sources import typed
 
 ColumnsArgument = Mapping[str, str] | Sequence[str] | None
 
@@ -20,7 +21,7 @@ class Columns:
     A list of names gives each its own feature.
     """
 
-    def __init__(self, columns: ColumnsArgument) -> None:
+    def __init__(self, columns: ColumnsArgument, types: typed.Types = None) -> None:
         if isinstance(columns, list | tuple):
             columns = {name: name for name in columns}
         columns = {"targets": "text"} if columns is None else columns
@@ -36,10 +37,24 @@ class Columns:
         )
         if not self.names:
             raise TaskcacheError(f"columns={columns!r} names no column.")
-        self.schema = pa.schema(dict.fromkeys(self._templates, chunks.TEXT))
+        self.types = typed.checked(types, list(self._templates))
+        kinds = {feature: typed.TYPES[kind] for feature, kind in self.types.items()}
+        self.schema = pa.schema(dict.fromkeys(self._templates, chunks.TEXT) | kinds)
+        # By column, the type of those that are read only as that.
+        self.declared: dict[str, str] = {}
+        for feature, kind in self.types.items():
+            (literal, name), *more = self._templates[feature]
+            if literal or more or not name:
+                raise TaskcacheError(f"'{feature}' has a type, so it cannot be a format string.")
+            users = [
+                each for each, parts in self._templates.items() if any(n == name for _, n in parts)
+            ]
+            if all(self.types.get(user) == kind for user in users):
+                self.declared[name] = kind
+        self.lists = [name for name, kind in self.declared.items() if kind.startswith("list")]
 
     def chunk(self, cells: Mapping[str, pa.Array]) -> Chunk:
-        """The features, from the text of each column in `names`."""
+        """The features before their types, from the text or lists of each column in `names`."""
         count = len(cells[self.names[0]])
 
         def join(parts: list[Any]) -> pa.Array:
@@ -50,9 +65,10 @@ class Columns:
             joined = pc.binary_join_element_wise(*texts)
             return pa.repeat(joined, count) if isinstance(joined, pa.Scalar) else joined
 
-        return pa.record_batch(
-            self.features({name: cells[name].cast(chunks.TEXT) for name in self.names}, join)
-        )
+        texts = {
+            n: c if pa.types.is_nested(c.type) else c.cast(chunks.TEXT) for n, c in cells.items()
+        }
+        return pa.record_batch(self.features(texts, join))
 
     def features(
         self, cells: Mapping[str, Any], join: Callable[[list[Any]], Any]

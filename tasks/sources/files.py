@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import glob
+import lzma
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -14,11 +16,19 @@ from tasks.core import remote
 from tasks.errors import TaskcacheError, TransientError
 from tasks.sources import remote_files
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 Path = str | os.PathLike[str]
 Globs = Path | Sequence[Path]
 Files = Globs | Mapping[str, Globs]
 
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+# What `zstd --long=31` needs, with which the Reddit dumps are written.
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_READ_ERRORS = (OSError, ValueError, EOFError, lzma.LZMAError, zstd.ZstdError)
 # Not `[*]`, `[?]` or `[[]`, which is how `glob.escape` spells those characters.
 _WILDCARD = re.compile(r"(?<!\[)[*?]|(?<!\[)\[(?![*?[]\])")
 
@@ -181,8 +191,16 @@ def opened(file: File, reads_ahead: bool = False) -> Iterator[IO[bytes]]:
 def stream(file: File, size: int) -> Iterator[bytes]:
     """A file's content from start to end, decompressed, at most `size` bytes at a time."""
     with opened(file, reads_ahead=True) as raw, explained(file.path):
-        reader = pa.input_stream(raw, compression=file.compression) if file.compression else raw
+        reader = _decompressed(raw, file.compression)
         yield from iter(lambda: reader.read(size), b"")
+
+
+def _decompressed(raw: IO[bytes], compression: str | None) -> Any:
+    if compression == "zstd":
+        return zstd.ZstdFile(raw, options=_ZSTD_OPTIONS)
+    if compression == "xz":
+        return lzma.LZMAFile(raw)
+    return pa.input_stream(raw, compression=compression) if compression else raw
 
 
 @contextlib.contextmanager
@@ -194,6 +212,6 @@ def explained(path: str) -> Iterator[None]:
         raise
     except Exception as error:
         # Remote back ends share no class of errors.
-        if not (isinstance(error, OSError | ValueError) or remote.is_url(path)):
+        if not (isinstance(error, _READ_ERRORS) or remote.is_url(path)):
             raise
         raise TransientError(f"Cannot read '{path}': {error.__cause__ or error}") from None

@@ -30,8 +30,10 @@ _NOT_UTF8 = {
     re.compile(
         rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]"
     ): "looks like UTF-16: give encoding='utf-16-le' or 'utf-16-be'",
-    re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd"): "is compressed: end its name with .gz or .zst",
-    re.compile(rb"PK\x03\x04|\xfd7zX"): "is an archive or a workbook, not text",
+    re.compile(
+        rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zX"
+    ): "is compressed: end its name with .gz or .zst, or .xz",
+    re.compile(rb"PK\x03\x04"): "is an archive or a workbook, not text",
 }
 # Undecodable bytes become bytes that are not UTF-8,
 # so that one check finds the line for every encoding.
@@ -161,7 +163,7 @@ def _with_line_end(
     file: File, encoding: str, has_quotes: bool, is_one_text: bool
 ) -> tuple[bool, Iterator[bytes]]:
     """Whether CR ends a file's lines, and its content. An LF past the size limit is not seen."""
-    parts = _as_utf8(file, encoding)
+    parts = as_utf8(file, encoding)
     seen: list[bytes] = []
     # Twice as much each time, so that the work stays linear.
     while more := list(itertools.islice(parts, max(1, len(seen)))):
@@ -228,7 +230,8 @@ def _check_start(file: File, start: bytes) -> None:
             raise TaskcacheError(f"{file.path}, line 1: the file is not UTF-8 text. It {advice}.")
 
 
-def _as_utf8(file: File, encoding: str) -> Iterator[bytes]:
+def as_utf8(file: File, encoding: str) -> Iterator[bytes]:
+    """A file's content in blocks, without a BOM."""
     parts = files.stream(file, BLOCK_BYTES)
     first = next(parts, b"")
     if encoding == "utf-8":

@@ -21,7 +21,8 @@ from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.sources import files as file_access
 from tasks.sources import lines, provider_rows
-from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece
+from tasks.sources.bad_rows import BadRows
+from tasks.sources.base import FileSource, NumberedChunk, Piece
 from tasks.sources.fields import BadValueError, InputType
 from tasks.sources.files import Files
 

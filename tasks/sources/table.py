@@ -16,10 +16,12 @@ from tasks.core.ranges import offsets_of
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
 from tasks.sources import lines, table_layout
-from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece
+from tasks.sources.bad_rows import BadRows
+from tasks.sources.base import FileSource, NumberedChunk, Piece
 from tasks.sources.columns import Columns, ColumnsArgument
 from tasks.sources.files import Files
 from tasks.sources.table_layout import Layout
+from tasks.sources.typed import Types
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * lines.MAX_EXAMPLE_BYTES))
 # Stands for a CR that is text, at which `csv` would end the row. Decoding never gives it.
@@ -34,6 +36,7 @@ class Table(FileSource):
     Args:
         files: `{split: glob or list of globs}`; a bare glob means "train".
         columns: `{feature: column or format string}`. Case and spaces in the header do not matter.
+        types: `{feature: type}` for those that are not text, as for `JsonLines`.
         names: the names of all columns, for files without a header.
         delimiter: by default whichever of comma, tab and semicolon gives the columns.
         quoted: whether quotes enclose cells as in CSV. By default they do, except in a TSV that
@@ -45,6 +48,7 @@ class Table(FileSource):
     files: Files
     columns: ColumnsArgument = None
     _: dataclasses.KW_ONLY
+    types: Types = None
     names: Sequence[str] | None = None
     delimiter: str | None = None
     quoted: bool | None = None
@@ -52,7 +56,7 @@ class Table(FileSource):
 
     def __post_init__(self) -> None:
         self._define_splits(self.files)
-        self._columns = Columns(self.columns)
+        self._columns = Columns(self.columns, self.types)
         self.encoding = lines.canonical(self.encoding)
         self.column_names = self._columns.names
         delimiter, names = self.delimiter, self.names
@@ -66,6 +70,10 @@ class Table(FileSource):
     @property
     def schema(self) -> pa.Schema:
         return self._columns.schema
+
+    @property
+    def feature_types(self) -> dict[str, str]:
+        return self._columns.types
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         # A quoted cell may hold line ends, so a table is read from its start.

@@ -11,7 +11,8 @@ from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.core.stable_names import stable_name
 from tasks.sources import lines
-from tasks.sources.base import BadRows, FileSource, NumberedChunk, Piece, cut_bytes
+from tasks.sources.bad_rows import BadRows
+from tasks.sources.base import FileSource, NumberedChunk, Piece, cut_bytes
 from tasks.sources.files import File, Files
 
 
@@ -25,6 +26,9 @@ class LineSource(FileSource):
         if self.encoding != "utf-8" or file.size <= size or not file.can_be_cut:
             return super()._cut(file, size)
         return cut_bytes(file, size)
+
+    def lines_before(self, piece: Piece) -> int:
+        return next(self._blocks(piece)).first_line() - 1 if piece.span else 0
 
     def _blocks(self, piece: Piece) -> Iterator[lines.Block]:
         if piece.span:

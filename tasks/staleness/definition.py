@@ -56,7 +56,7 @@ def take(task: TaskDescription) -> Definition:
         "version": task.version,
         "source": part(task.source),
         "holdout_key": holdout_key(task),
-        "steps": [{"name": name_of(step), **part(step)} for step in before],
+        "steps": [{"name": steps.name_of(step), **part(step)} for step in before],
         "features": {
             name: {**part(feature.vocabulary, None), "add_eos": uses_eos and feature.add_eos}
             for name, feature in task.output_features.items()
@@ -75,6 +75,14 @@ def take(task: TaskDescription) -> Definition:
 def digester_for(version: str | None) -> Digester:
     """What hashes a source or step of a task with this `version=`."""
     return Digester() if version is None else _SettingsDigester()
+
+
+def text_hash(task: TaskDescription) -> str | None:
+    """Of the source and the steps before the tokenizer, without asking for the output features."""
+    every = [*steps_of(task), *task.steps_after_cache]
+    leading = itertools.takewhile(lambda step: not steps.is_tokenizer(step), every)
+    parts = [task.version, task.source, holdout_key(task), *leading]
+    return digester_for(task.version).digest(parts)
 
 
 def changes(old: Record, new: Record, features: Collection[str]) -> Iterator[str]:
@@ -127,11 +135,6 @@ def steps_of(task: TaskDescription) -> list[Any]:
     return [*own_class, *task.steps_before_cache]
 
 
-def name_of(step: Any) -> str:
-    """What messages call a step."""
-    return seqio.utils.function_name(step) or type(step).__name__
-
-
 def holdout_key(task: TaskDescription) -> list[str]:
     """The source's `holdout_key`, in one form."""
     key = task.source.holdout_key if isinstance(task.source, FileSource) else None
@@ -174,7 +177,7 @@ def snapshot(task: TaskDescription) -> step_state.Snapshot:
 
 def _reaches(task: TaskDescription, from_cache: bool) -> list[step_state.Reach]:
     running = [*([] if from_cache else steps_of(task)), *task.steps_after_cache]
-    own = [step for step in running if not steps.chunk_function(step)]
+    own = list(filter(steps.runs_user_code, running))
     source = task.source
     is_plain = isinstance(source, FileSource) and not source.runs_python
     if not (from_cache or is_plain or isinstance(source, seqio.TfdsDataSource)):

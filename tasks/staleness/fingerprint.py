@@ -7,10 +7,13 @@ A fingerprint holds:
     inputs          what else the user's code read
     sample          the hash of a few examples, by which the tool checks the rest
     keeps_state     whether the steps kept anything from example to example
+    text_hash       with a Python map, see `definition.text_hash`
+    evaluations     if it is decontaminated, see `evaluations`; `word_runs` hashes their text
 """
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import seqio
@@ -19,7 +22,7 @@ from tasks.bridge.descriptions import TaskDescription
 from tasks.cache.manifest import Manifest
 from tasks.errors import without_secrets
 from tasks.sources import files
-from tasks.staleness import definition, inputs, places, source_files
+from tasks.staleness import definition, evaluations, inputs, places, source_files
 from tasks.staleness.file_hashes import FileHashes
 from tasks.staleness.source_files import Difference, Listing
 
@@ -101,9 +104,9 @@ class TaskOnHost:
 
     def input_change(self, recorded: Fingerprint, hashes: FileHashes, thorough: bool) -> str | None:
         """The first way in which what the steps read differs from the record."""
-        return next(
-            inputs.changes(recorded["inputs"], self.definition.folder, hashes, thorough), None
-        )
+        of_steps = inputs.changes(recorded["inputs"], self.definition.folder, hashes, thorough)
+        of_evaluations = evaluations.changes(recorded.get("evaluations", {}), hashes)
+        return next(itertools.chain(of_steps, of_evaluations), None)
 
     def judge(self, manifest: Manifest, hashes: FileHashes) -> Verdict:
         """Compares all but the sample, cheapest first."""

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import tasks
 from tasks import preprocessors
 from tasks.cache.records import Records
+from tasks.sources.bad_rows import RowCounts
 from tests import helpers
 from tests.helpers import write
 
@@ -128,4 +129,6 @@ def test_a_tables_row_is_at_the_line_where_it_starts(rows):
         csv.writer(file, lineterminator="\n").writerow([text + "c" * 20 + text, other])
     source = tasks.Table(write("f.csv", file.getvalue()))
     (piece,) = source.pieces(source.find_files("train"), 1 << 20)
-    assert [n for part in source.read_numbered("train", piece, {}) for n in part.lines] == expected
+    assert [
+        n for part in source.read_numbered("train", piece, RowCounts()) for n in part.lines
+    ] == expected

@@ -1,5 +1,6 @@
 import collections
 import functools
+import itertools
 import json
 
 import pytest
@@ -208,6 +209,19 @@ def test_a_checkpoint_restores_the_iterator(tool, small_windows, foreign):
         assert [helpers.decode(next(first)["targets"].numpy()) for _ in range(400)] == [
             helpers.decode(next(second)["targets"].numpy()) for _ in range(400)
         ]
+
+
+@pytest.mark.parametrize("count", [300, 3000])
+def test_a_checkpoint_is_refused_for_other_files(count):
+    task = text_task("t", prose(count))
+    first = iter(task.get_dataset(seed=0, num_epochs=None))
+    next(first)
+    saved = tf.train.Checkpoint(it=first).write("saved")
+    write("t.txt", ["new", *prose(count)])
+    second = iter(task.get_dataset(seed=0, num_epochs=None))
+    tf.train.Checkpoint(it=second).read(saved)
+    with pytest.raises(tf.errors.OpError, match="other data"):
+        collections.deque(itertools.islice(second, 20_000), 0)
 
 
 def test_the_evaluator_scores_a_cached_split(tool):

@@ -131,7 +131,7 @@ def test_other_changes_of_data_or_steps_are_refused_whatever_is_allowed(tool, li
         loader(task.replace(preprocessors=task.preprocessors[:-1]), state, everything)
     helpers.edit("a/0.txt", "a0.0001", "changed")
     tool()
-    with pytest.raises(tasks.TaskcacheError, match="not that with files appended"):
+    with pytest.raises(tasks.TaskcacheError, match="more has changed than files being appended"):
         loader("a", state, everything)
     with pytest.raises(tasks.TaskcacheError, match="allows no change"):
         loader(
@@ -176,6 +176,16 @@ def test_a_removed_task_that_is_gone_loses_only_its_part_of_the_group(lines, cap
     assert sorted([text for text in seen if text[0] != "b"] + later) == sorted(
         lines["a"] + lines["c"]
     )
+
+
+@pytest.mark.parametrize("early", [0, 2])
+def test_a_pass_that_stopped_with_one_task_goes_on_without_it(lines, early):
+    stopping = Mixture("m", [("a", 1), ("b", 4)], stop_on_empty=True)
+    first = loader(stopping, num_epochs=1)
+    seen = read(first, len(list(loader(stopping, num_epochs=1))) - early)
+    alone = Mixture("m", [("a", 1)], stop_on_empty=True)
+    seen += read(loader(alone, first.get_state(), ["tasks"], num_epochs=1))
+    assert sorted(seen) == sorted(lines["a"] + lines["b"])
 
 
 @pytest.mark.parametrize("unit", ["tokens", "characters"])

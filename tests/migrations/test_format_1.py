@@ -37,12 +37,23 @@ def test_a_cache_of_format_1_opens(tool, project):
     assert loader.counts()["tiny"]["examples"] == 15 + 12
 
 
+RELEASED_STEPS = [
+    "append_eos_and_fit",
+    "concatenate",
+    "per_example",
+    "prefix_lm",
+    "span_corruption",
+    "split_long",
+    "tokenize_text",
+]
+
+
 def ours():
     """Everything of ours that enters a fingerprint or a state."""
     generator = tasks.provider({"n": input_types.integer_value(3)})(print)
     plain = tasks.Task("t", seqio.TextLineDataSource({"train": "a"}), vocabulary="bytes")
     return {
-        "steps": [getattr(preprocessors, name) for name in sorted(preprocessors.__all__)],
+        "steps": [getattr(preprocessors, name) for name in RELEASED_STEPS],
         "default steps": [*plain.preprocessors, preprocessors.tokens.trim],
         "sources": [
             tasks.Text("a", "text", True, encoding="cp1252", holdout={"test": 0.1}),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tasks
 from tasks.preprocessors import concatenate, prefix_lm, span_corruption, split_long
-from tasks.preprocessors.steps import Steps
+from tasks.preprocessors.running import Steps
 from tests import helpers
 
 P = seqio.preprocessors
