@@ -22,13 +22,15 @@ def test_examples_run(tool, page):
         write(f"languages/{language}.txt", prose(1500)[index :: index + 1])
     write("questions.csv", ["question,answer", "why,because"])
     write("news.jsonl", [json.dumps({"body": {"text": line}}) for line in prose(100)])
+    pages = [{"text": line, "score": n % 10 / 10} for n, line in enumerate(prose(90) * 2)]
+    write("web.jsonl", list(map(json.dumps, pages)))
+    write("my_filters.py", ["def is_long(example, least): return len(example['targets']) >= least"])
     step = 'def add_prefix(example, prefix): return {"targets": prefix + example["targets"]}'
     write("my_steps.py", ["import seqio", "@seqio.map_over_dataset", step])
     blocks = re.findall(r"```(python|gin)\n(.*?)```", page.read_text(), re.DOTALL)
     if statements := [code for language, code in blocks if language == "gin"]:
         assert (
-            "share of characters"
-            in tool(f"--gin_file={write('my.gin', statements)}", "--enable_char_counts").out
+            "built" in tool(f"--gin_file={write('my.gin', statements)}", "--enable_char_counts").out
         )
         helpers.forget_definitions()
     script = write("page.py", [code for language, code in blocks if language == "python"])

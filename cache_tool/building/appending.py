@@ -4,8 +4,8 @@ import dataclasses
 
 import seqio
 
-from cache_tool.building import inspection as inspections
 from cache_tool.building import sample, units
+from cache_tool.building.damage import damage
 from cache_tool.building.inspection import Inspection
 from tasks.cache.build import Build
 from tasks.core.splits import is_training
@@ -33,7 +33,7 @@ def plan(inspection: Inspection, shelf: Shelf, max_shards: int) -> Append | None
     if not _reads_each_file_alone(inspection):
         return None
     for build in shelf.by_project.get(inspection.here.project) or shelf.builds:
-        if isinstance(build, Format1Build) or inspections.damage(build, reads_files=False):
+        if isinstance(build, Format1Build) or damage(build, reads_files=False):
             continue
         shards = max(len(each.shard_bytes) for each in build.manifest.splits.values())
         if not 0 < max_shards <= shards and (append := _append_to(build, inspection)):
@@ -95,7 +95,7 @@ def _append_to(build: Build, inspection: Inspection) -> Append | None:
         return None
     if any(each.changed or each.missing or each.is_reordered for each in differences.values()):
         return None
-    if here.input_change(recorded, hashes, thorough=True) or inspections.damage(build):
+    if here.input_change(recorded, hashes, thorough=True) or damage(build):
         return None
     if inspection.evaluation_change(build):
         return None

@@ -8,7 +8,8 @@ from absl import flags
 
 from cache_tool import progress
 from cache_tool.building import appending, view
-from cache_tool.building.inspection import Inspection, damage
+from cache_tool.building.damage import damage
+from cache_tool.building.inspection import Inspection
 from cache_tool.building.split import Options
 from cache_tool.building.task import TaskBuild
 from tasks.bridge.descriptions import TaskDescription

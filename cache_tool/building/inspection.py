@@ -4,11 +4,10 @@ import dataclasses
 import functools
 
 from cache_tool.building import decontaminating, sample, upgrades
+from cache_tool.building.damage import damage
 from cache_tool.building.observing import Observer
 from tasks.bridge.descriptions import TaskDescription
 from tasks.cache.build import Build
-from tasks.cache.manifest import NewerFormatError
-from tasks.errors import TaskcacheError, TransientError
 from tasks.migrations.format_1 import Format1Build
 from tasks.preprocessors.word_runs import WordRuns
 from tasks.reading import shelf as shelves
@@ -98,17 +97,6 @@ class Inspection:
         if self.sample_of(files, build.manifest.seed) == recorded:
             return None
         return "the steps make other examples of the first rows than they did"
-
-
-def damage(build: Build, reads_files: bool = True) -> str | None:
-    """What is wrong with a build's manifest, or with `reads_files` the other files, if anything."""
-    try:
-        build.check_files() if reads_files else build.splits
-    except (NewerFormatError, TransientError):
-        raise
-    except TaskcacheError as error:
-        return error.cause.removesuffix(".")
-    return None
 
 
 def lacks_sample_check(task: TaskDescription, build: Build) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cache_tool.building import view
-from cache_tool.building.inspection import damage
+from cache_tool.building.damage import damage
 from cache_tool.building.workspace import REPLACED, Workspace
 from tasks.cache import layout
 from tasks.cache.build import Build

@@ -7,8 +7,9 @@ from typing import Any
 
 from cache_tool.building import appending, choices, decontaminating, units
 from cache_tool.building.appending import Append
+from cache_tool.building.damage import damage
 from cache_tool.building.failures import locating_errors
-from cache_tool.building.inspection import Inspection, damage
+from cache_tool.building.inspection import Inspection
 from cache_tool.building.jobs import Stage
 from cache_tool.building.observing import Observations
 from cache_tool.building.recording import Recorder, changed_meanwhile

@@ -8,7 +8,7 @@ import hashlib
 import os
 from typing import Any
 
-from cache_tool.building import inspection
+from cache_tool.building.damage import damage
 from cache_tool.building.lock import Lock
 from tasks.cache import layout, projects, storage
 from tasks.reading.shelf import Shelf
@@ -67,7 +67,7 @@ class Workspace:
         builds = [
             b for b in shelf.builds if b.id in listed or f"{layout.BUILDS}.{b.id}" not in marks
         ]
-        readable = [build for build in builds if not inspection.damage(build, reads_files=False)]
+        readable = [build for build in builds if not damage(build, reads_files=False)]
         needed = {(layout.BUILDS, build.id) for build in builds}
         needed |= {(layout.SEGMENTS, id) for build in readable for id in build.manifest.folder_ids}
         self.lock.check()

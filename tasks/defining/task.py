@@ -105,7 +105,9 @@ class Task(Definition, seqio.Task):
             try:
                 features = default_features.infer(describe(self), self.vocabulary, features)
             except Exception as error:
-                if not isinstance(error, TaskcacheError):
+                if isinstance(error, TaskcacheError):
+                    error.task = error.task or self.name
+                else:
                     error.add_note(
                         f"This happened in task '{self.name}', as its features were worked out."
                     )

@@ -34,7 +34,7 @@ def check_ids(chunk: Chunk, output_features: Features, skip: bool) -> Chunk:
         size = feature.vocabulary.vocab_size
         is_outside = (ids < 0) | (ids >= size)
         is_good &= chunks.count_per_row(is_outside, offsets) == 0
-        is_most = np.count_nonzero(~is_good) > max(np.count_nonzero(is_good), _FEW)
+        is_most = int((~is_good).sum()) > max(int(is_good.sum()), _FEW)
         if is_outside.any() and (is_most or not skip):
             advice = "To leave such rows out, give on_bad_row='skip'."
             error = TaskcacheError(

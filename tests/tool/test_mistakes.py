@@ -53,7 +53,7 @@ def test_a_step_without_its_decorator_names_the_task_and_the_decorator():
         ["x"],
         preprocessors=[lambda x: {"targets": x["targets"]}, seqio.preprocessors.tokenize],
     )
-    with pytest.raises(TypeError, match=r"(?s)@seqio.map_over_dataset.*in task 't'"):
+    with pytest.raises(tasks.TaskcacheError, match=r"(?s)Task 't'.*@seqio.map_over_dataset"):
         task.get_dataset()
 
 
