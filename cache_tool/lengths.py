@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Sequence
 
+from tasks.core.chunks import LOSS_MASK
 from tasks.errors import TaskcacheError, suggestion
 
 
 def parse(entries: Sequence[str], features: Collection[str]) -> dict[str, int]:
-    """`{feature: length}` from entries such as "targets=512";
-    a bare number stands for every feature.
-    """
+    """`{feature: length}` from entries such as "targets=512". A bare number is for every one."""
+    features = [name for name in features if name != LOSS_MASK]  # It follows `targets`.
     lengths: dict[str, int] = {}
     for entry in entries:
         name, _, length = entry.replace(":", "=").rpartition("=")

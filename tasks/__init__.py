@@ -6,6 +6,7 @@ import gin
 
 from tasks import input_types, preprocessors, rates
 from tasks.batching.bucketize import max_token_bucketize
+from tasks.batching.causal_lm import CausalLM
 from tasks.batching.groups import Origin
 from tasks.config import names
 from tasks.config.load import load
@@ -16,6 +17,7 @@ from tasks.defining.task import Task
 from tasks.errors import TaskcacheError
 from tasks.loading.loader import Loader
 from tasks.reporting.report import report
+from tasks.sources.chat import Chat
 from tasks.sources.json_lines import JsonLines
 from tasks.sources.parquet import Parquet
 from tasks.sources.provider import Provider, provider
@@ -25,6 +27,8 @@ from tasks.sources.tfds import Tfds
 from tasks.vocabularies import vocabulary
 
 __all__ = [
+    "CausalLM",
+    "Chat",
     "JsonLines",
     "Loader",
     "Mixture",
@@ -49,8 +53,8 @@ __all__ = [
     "vocabulary",
 ]
 
-names.make_configurable("tasks", [Task, TaskPerFile, Mixture, Phases, vocabulary])
-names.make_configurable("tasks", [Text, Table, JsonLines, Parquet, Tfds, Provider])
+names.make_configurable("tasks", [Task, TaskPerFile, Mixture, Phases, CausalLM, vocabulary])
+names.make_configurable("tasks", [Text, Table, JsonLines, Parquet, Chat, Tfds, Provider])
 for _module in (rates, preprocessors):
     names.make_configurable(_module.__name__, (getattr(_module, name) for name in _module.__all__))
 gin.constant("tasks.PYTHON_LIBRARY", sysconfig.get_path("stdlib"))

@@ -19,6 +19,7 @@ from tasks.preprocessors.running import Steps
 from tasks.preprocessors.word_runs import WordRuns
 from tasks.reading.pipeline import texts_in_order
 from tasks.reading.request import Request
+from tasks.sources.chat import Chat
 from tasks.staleness import definition, evaluations
 
 
@@ -77,7 +78,8 @@ def _texts(task: TaskDescription) -> Iterator[pa.Array]:
     for split in map(str, task.splits):
         with locating_errors(task.name, split), definition.leaving_no_state(task):
             for chunk in texts_in_order(task, Request(split=split)):
-                own = (chunk[name] for name in task.output_features if name in chunk.schema.names)
+                names = ["contents"] if isinstance(task.source, Chat) else task.output_features
+                own = (chunk[name] for name in names if name in chunk.schema.names)
                 texts = [each for each in own if chunks.shape_of(each.type)[1] == chunks.TEXT]
                 if not texts:
                     raise TaskcacheError("It has no text to decontaminate against.")

@@ -278,4 +278,6 @@ def _finish_steps(
     # A subclass that applies its own steps leaves only the copies.
     suffix = "" if len(steps) else PRETOKENIZED
     counts = stats.count_source_characters(chunk, task.output_features, suffix) if count else {}
-    return steps[-1:].on_chunk(chunk, seed) if chunk.num_rows else chunk, counts
+    if chunk.num_rows:
+        chunk = steps[-1:].on_chunk(chunk, seed, dropped=findings.dropped)
+    return chunk, counts

@@ -12,11 +12,14 @@ from cache_tool import lengths, selection, summary
 from cache_tool.building import dropping
 from cache_tool.building.failures import locating_errors
 from cache_tool.setup import Setup
+from tasks.core.chunks import LOSS_MASK
+from tasks.preprocessors.loss_masks import has_mask
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.pipeline import Pipeline
 from tasks.reading.request import Request
 from tasks.staleness import definition
 from tasks.vocabularies import markers, sentinels
+from tasks.vocabularies.hugging_face import HuggingFace
 
 _DEFAULT_LENGTH = "512"
 _SHOWN_IDS, _SHOWN_CHARACTERS = 40, 300
@@ -44,12 +47,27 @@ def run(values: flags.FlagValues, setup: Setup) -> None:
             print(line)
         for number, example in enumerate(examples, 1):
             print(f"{task.name} ({split}), example {number}")
+            mask = example.pop(LOSS_MASK) if has_mask(task.output_features) else None
             for name, value in sorted(example.items()):
                 _show(name, value, task.output_features.get(name))
+            if mask is not None:
+                vocabulary = task.output_features["targets"].vocabulary
+                _show_trained(
+                    vocabulary, example["targets"].numpy().tolist(), mask.numpy().tolist()
+                )
             print()
         with locating_errors(task.name, split):
             for step in dropping.in_first_examples(task, split):
                 _show_dropped(f"{task.name} ({split})", step)
+
+
+def _show_trained(vocabulary: seqio.Vocabulary, ids: list[int], mask: list[int]) -> None:
+    print(f"  {LOSS_MASK}: {sum(mask):,} tokens are trained on")
+    for is_trained, run in itertools.groupby(zip(mask, ids, strict=True), lambda pair: pair[0]):
+        text = repr(_text(vocabulary, [token for _, token in run], with_special=True))
+        if len(text) > _SHOWN_CHARACTERS:  # Its two ends show where the mask changes.
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+        print(f"    {'trained:' if is_trained else 'no loss:'} {text}")
 
 
 def _show_dropped(label: str, step: dropping.StepTrial) -> None:
@@ -84,15 +102,17 @@ def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
     print(f"    ids:    {' '.join(map(str, ids))}{more}")
 
 
-def _text(vocabulary: seqio.Vocabulary, ids: list[int]) -> str:
+def _text(vocabulary: seqio.Vocabulary, ids: list[int], with_special: bool = False) -> str:
     """With the sentinels and unknown tokens, which decoding may leave out."""
     size = vocabulary.vocab_size
     marks = {
         size - 1 - place: f"<extra_id_{place}>" for place in range(sentinels.count_in(vocabulary))
     }
     marks |= {} if vocabulary.unk_id is None else {vocabulary.unk_id: "<unk>"}
+    if with_special and isinstance(vocabulary, HuggingFace):
+        marks |= {vocabulary.file.ids[token]: token for token in vocabulary.special_spellings}
     runs = itertools.groupby(ids, marks.get)
-    return "".join(mark or vocabulary.decode(list(run)) for mark, run in runs)
+    return "".join(mark * len([*run]) if mark else vocabulary.decode([*run]) for mark, run in runs)
 
 
 def _short(value: Any) -> str:

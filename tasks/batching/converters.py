@@ -1,13 +1,19 @@
-"""Readies a seqio feature converter for a `Loader`, and refuses one that would spoil the data."""
+"""Readies a feature converter for a reader, and refuses one that would spoil the data."""
 
 import copy
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 
 import seqio
 import tensorflow as tf
 
+from tasks.batching.causal_lm import CausalFeatures, CausalLM, Reading, remembering
+from tasks.batching.model_features import ModelFeatures
 from tasks.bridge import seqio_private, tf_data
+from tasks.core.chunks import LOSS_MASK
 from tasks.errors import TaskcacheError
+from tasks.preprocessors.loss_masks import has_mask
+from tasks.reading.request import Request
 from tasks.vocabularies import markers
 
 _DECODER_ONLY = (seqio.LMFeatureConverter, seqio.DecoderFeatureConverter)
@@ -30,6 +36,52 @@ def check_keeps_inputs(
             " would see answers without their prompts. Use seqio.PrefixLMFeatureConverter,"
             " with lengths for 'inputs' and 'targets'."
         )
+
+
+def runs_on_chunks(converter: seqio.FeatureConverter) -> bool:
+    """False for a converter that must run in tf.data."""
+    return type(converter) is CausalLM or ModelFeatures.can_build(converter)
+
+
+def on_chunks(
+    converter: seqio.FeatureConverter,
+    lengths: Mapping[str, int],
+    features: Mapping[str, seqio.Feature],
+) -> ModelFeatures:
+    """The work of a converter that `runs_on_chunks`."""
+    if isinstance(converter, CausalLM):
+        return CausalFeatures.of_task(converter, lengths, features, has_mask(features))
+    return ModelFeatures.of(with_start_id(converter, features), lengths, has_mask(features))
+
+
+def check_takes_mask(
+    converter: seqio.FeatureConverter, features: Mapping[str, seqio.Feature], name: str
+) -> None:
+    """Raises if the task or mixture `name` has a loss mask that a converter in tf.data drops."""
+    passed = seqio_private.converter_settings(converter).get("passthrough_features") or ()
+    taken = {*getattr(converter, "TASK_FEATURES", ()), *passed}
+    if has_mask(features) and LOSS_MASK not in taken and not isinstance(converter, CausalLM):
+        raise TaskcacheError(
+            f"'{name}' has a '{LOSS_MASK}', which {type(converter).__name__} would drop here: the"
+            " model would be trained on the prompts too.",
+            remedy="Use tasks.CausalLM, or one of seqio's LM converters in a tasks.Loader.",
+        )
+
+
+def for_any_converter(
+    name: str,
+    features: Mapping[str, seqio.Feature],
+    request: Request,
+    read: Callable[[Request], tf.data.Dataset],
+) -> tf.data.Dataset:
+    """What `get_dataset` returns: `read(request)`, which `CausalLM` can read again in its way."""
+    converter = seqio_private.converter_of_caller()
+    if converter is not None:
+        check_takes_mask(converter, features, name)
+    if not isinstance(converter, CausalLM):
+        markers.warn_if_zero_is_a_token(features)
+    causal = dataclasses.replace(request, is_causal=True)
+    return remembering(read(request), Reading(features, lambda: read(causal)))
 
 
 def with_start_id(
@@ -65,7 +117,8 @@ def convert(
     features: Mapping[str, seqio.Feature],
 ) -> tf.data.Dataset:
     """The converter's dataset, which fails at an example whose 0 seqio would take for padding."""
-    kind = type(converter).__name__
+    kind, given = type(converter).__name__, dataset
+    dataset = remembering(dataset, Reading(features, lambda: given))
 
     def refuse_zeros_in_packer(examples: tf.data.Dataset) -> tf.data.Dataset:
         for name in examples.element_spec:

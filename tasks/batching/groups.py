@@ -21,15 +21,15 @@ from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
 from tasks.mixing.stream import Draw, MixedStream, Round
+from tasks.preprocessors.loss_masks import LOSSES, losses_of
 from tasks.preprocessors.steps import ORIGIN, origins_of
-from tasks.preprocessors.tokens import TRIMMED
 from tasks.reading.request import Host
 from tasks.reading.sizes import Sizes
 from tasks.reading.stream import Finished, Part
 from tasks.reading.windows import Windows
 from tasks.staleness import places
 
-COUNTS = ("examples", "tokens", "trimmed_tokens")
+COUNTS = ("examples", "tokens", "trimmed_tokens", "shortened", "dropped")
 
 
 class Origin(NamedTuple):
@@ -106,7 +106,7 @@ class Batcher:
         return arrangement.one_each(len(lengths), widths)
 
 
-# For each example of a window, its lengths, and last its trimmed tokens.
+# For each example of a window, its lengths, and then its `LOSSES`.
 _Measured = weakref.WeakKeyDictionary[Finished, np.ndarray]
 
 
@@ -142,8 +142,9 @@ class Group:
         index_of = {name: index for index, name in enumerate(batcher.task_names)}
         self._tasks = np.repeat([index_of[task] for task, _ in named], np.diff(self._part_starts))
         table = np.concatenate([self._measure(part, measured) for part in self._parts])
-        self._tokens, self._trimmed = table[:, :-1].sum(axis=1), table[:, -1]
-        arranged = batcher.arrange(table[made.order, :-1], made.number)
+        lengths, self._losses = np.hsplit(table, [-len(LOSSES)])
+        self._tokens = lengths.sum(axis=1)
+        arranged = batcher.arrange(lengths[made.order], made.number)
         self._arranged = dataclasses.replace(arranged, examples=made.order[arranged.examples])
         self.slots = len(arranged)
 
@@ -186,7 +187,7 @@ class Group:
         if own_only:
             examples = self._arranged.select(self._own_slots[self.own(start, stop)]).examples
         tasks, count = self._tasks[examples], len(self._batcher.task_names)
-        weights = None, self._tokens[examples], self._trimmed[examples]
+        weights = None, self._tokens[examples], *self._losses[examples].T
         return np.stack([np.bincount(tasks, each, count) for each in weights], 1).astype(np.int64)
 
     def begun(self, slots: int) -> Begun:
@@ -220,10 +221,8 @@ class Group:
     def _measure(self, part: Part, measured: _Measured) -> np.ndarray:
         if part.window not in measured:
             examples = part.window.examples
-            is_counted = TRIMMED in examples.schema.names
-            trimmed = examples[TRIMMED] if is_counted else np.zeros(examples.num_rows, np.int64)
             lengths = self._batcher.features.lengths(examples)
-            measured[part.window] = np.column_stack([lengths, trimmed])
+            measured[part.window] = np.column_stack([lengths, losses_of(examples)])
         return measured[part.window].take(part.rows, axis=0)
 
     def _by_part(self, numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

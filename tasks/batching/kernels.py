@@ -7,8 +7,8 @@ import numpy as np
 
 from tasks.core.compiling import compiled
 
-# Where an example goes, where its two parts are among their features' ids,
-# how many first tokens have no loss, and its task.
+# Where an example goes, where its two parts are among their features' ids, where `targets` begins
+# within it, how many first tokens have no loss, and its task.
 EXAMPLE = np.dtype(
     [
         (name, np.int64)
@@ -19,11 +19,13 @@ EXAMPLE = np.dtype(
             "first_start",
             "first_length",
             "last_start",
+            "last_place",
             "unscored",
             "task",
         )
     ]
 )
+NO_LABEL = -100  # What PyTorch's cross entropy ignores.
 _BLOCK = 16
 
 
@@ -100,6 +102,7 @@ def budget_cuts(lengths: np.ndarray, budget: int, most_padding: float) -> np.nda
 @compiled
 def lay_out(
     ids: tuple[np.ndarray, np.ndarray],
+    mask: np.ndarray,
     examples: np.ndarray,
     origin: int,
     width: int,
@@ -112,6 +115,7 @@ def lay_out(
 
     Args:
         ids: the two features that are joined in the sequence.
+        mask: the loss mask of the second; empty if it has none.
         examples: an `EXAMPLE` for each.
         origin: the place at which the batch starts.
         width: the length of a row.
@@ -137,6 +141,9 @@ def lay_out(
         )
         if weights >= 0:
             _count(1, 0, length - example["unscored"], out[weights, at + example["unscored"] :])
+        if weights >= 0 and len(mask):
+            count = length - example["last_place"]
+            _copy(mask[example["last_start"] :], count, out[weights, at + length - count :])
         if causal >= 0:
             # As in seqio, one place past the prefix; without packing, even if that is padding.
             _count(1, 0, min(first_length + 1, length if packs else width), out[causal, at:])
@@ -154,6 +161,52 @@ def lay_out(
                 end = example["place"] - origin + example["length"]
                 if end < size:
                     out[shifted, end] = bos_id
+
+
+@compiled
+def lay_out_causal(
+    ids: tuple[np.ndarray, np.ndarray],
+    mask: np.ndarray,
+    examples: np.ndarray,
+    origin: int,
+    width: int,
+    pad_id: int,
+    packs: bool,
+    out: np.ndarray,
+) -> None:
+    """Like `lay_out`. The rows of `out` are the ids, labels, positions, and perhaps tasks."""
+    tokens, labels, positions = out[0], out[1], out[2]
+    end = 0
+    for example in examples:
+        at, length = example["place"] - origin, example["length"]
+        _pad(end, at, width, pad_id, packs, out)
+        end, first_length = at + length, example["first_length"]
+        _copy(ids[0][example["first_start"] :], first_length, tokens[at:])
+        _copy(ids[1][example["last_start"] :], length - first_length, tokens[at + first_length :])
+        _copy(tokens[at:], length, labels[at:])
+        # The first token would be predicted from the document before.
+        _count(NO_LABEL, 0, min(max(example["unscored"], 1), length), labels[at:])
+        if len(mask):
+            own, scored = mask[example["last_start"] :], labels[at + example["last_place"] : end]
+            for index in range(len(scored)):
+                scored[index] = scored[index] if own[index] else NO_LABEL
+        _count(0, 1, length, positions[at:])
+        if len(out) > 3:
+            _count(example["task"], 0, length, out[3, at:])
+    _pad(end, len(tokens), width, pad_id, packs, out)
+
+
+@compiled
+def _pad(start: int, stop: int, width: int, pad_id: int, packs: bool, out: np.ndarray) -> None:
+    """Positions count up, since transformers takes each 0 for the start of a document."""
+    while start < stop:
+        count = min(width - start % width, stop - start)
+        _count(pad_id, 0, count, out[0, start:])
+        _count(NO_LABEL, 0, count, out[1, start:])
+        _count(0 if packs else start % width, 1, count, out[2, start:])
+        if len(out) > 3:
+            _count(-1, 0, count, out[3, start:])
+        start += count
 
 
 @compiled

@@ -9,7 +9,7 @@ from tasks.batching.arrangement import Arrangement
 from tasks.batching.datasets import concatenated
 from tasks.batching.model_features import TASK_IDS, Slicer
 from tasks.core import chunks
-from tasks.core.chunks import Chunk
+from tasks.core.chunks import LOSS_MASK, Chunk
 
 # With no converter: true for the rows that hold an example.
 IS_EXAMPLE = "is_example"
@@ -81,6 +81,8 @@ class PaddedFeatures:
             widths = longest | dict(
                 zip(self._limits, arrangement.widths[start].tolist(), strict=True)
             )
+            if "targets" in widths:
+                widths.setdefault(LOSS_MASK, widths["targets"])
             height = int(arrangement.heights[start:stop].sum())
             arrays = padded(examples, height, widths, self._with_lengths)
             if task_ids is not None:

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -192,6 +193,14 @@ def own_sample_fn(mixture: seqio.Mixture) -> seqio.SampleFn | None:
 def converter_settings(converter: seqio.FeatureConverter) -> dict[str, Any]:
     """A feature converter's arguments, by their public names."""
     return {name.lstrip("_"): value for name, value in vars(converter).items()}
+
+
+def converter_of_caller() -> seqio.FeatureConverter | None:
+    """If `seqio.get_dataset` is running on this thread, the converter that it will apply."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is inspect.unwrap(seqio.get_dataset).__code__:
+            return frame.f_locals["feature_converter"]
+    return None
 
 
 def converts_like(converter: seqio.FeatureConverter, kinds: tuple[type, ...]) -> bool:

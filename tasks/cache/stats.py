@@ -13,7 +13,7 @@ import seqio
 from tasks.cache import features
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
-from tasks.preprocessors.tokens import is_extra
+from tasks.preprocessors.tokens import counts_as_tokens
 from tasks.vocabularies import characters
 
 TOKENS, CHARS, SOURCE_CHARS = "_tokens", "_chars", "_source_chars"
@@ -158,7 +158,7 @@ def sizes(
     """A split's examples, tokens and characters, over all output features;
     None for what was not counted.
     """
-    own = [name + TOKENS for name, feature in output_features.items() if not is_extra(feature)]
+    own = [name + TOKENS for name, feature in output_features.items() if counts_as_tokens(feature)]
     tokens = [stats[key] for key in own if key in stats]
     counts = characters_by_feature(output_features, stats)
     return (

@@ -27,6 +27,7 @@ from tasks.errors import TaskcacheError
 Chunk: TypeAlias = pa.RecordBatch
 TEXT = pa.large_binary()
 NOTHING: Chunk = pa.record_batch({})  # No examples, of unknown features.
+LOSS_MASK = "loss_mask"  # The feature that says which tokens of `targets` are trained on.
 
 
 def shape_of(kind: pa.DataType) -> tuple[list[int | None], pa.DataType]:
@@ -63,7 +64,9 @@ def sizes(chunk: Chunk) -> np.ndarray:
     Orders go by this, and not by `nbytes`, which may change with Arrow's release.
     """
     quarters = np.zeros(chunk.num_rows, np.int64)
-    for column in features_of(chunk).columns:
+    for name, column in columns_of(features_of(chunk)).items():
+        if name == LOSS_MASK:
+            continue
         if is_tokens(column.type):
             quarters += 4 * lengths(column)
             continue
@@ -173,6 +176,37 @@ def appended(column: pa.Array, value: int) -> pa.Array:
     return _as_strings(
         column, lambda strings, dtype: joined([strings, dtype.type(value).tobytes()])
     )
+
+
+def prepended(column: pa.Array, value: int, where: np.ndarray | None = None) -> pa.Array:
+    """A column of tokens with one more at the start of each row, or of those that are marked."""
+    if column.type == spans.TYPE and where is None:
+        return spans.prepended(column, value)
+    ids, offsets = rows(column)
+    where = np.ones(len(column), bool) if where is None else where
+    return from_rows(np.insert(ids, offsets[:-1][where], value), offsets + offsets_of(where))
+
+
+def starts_with(column: pa.Array, token: int) -> np.ndarray:
+    """Whether each row of a column of tokens does."""
+    ids, offsets = rows(column)
+    starts_so = np.diff(offsets) > 0
+    starts_so[starts_so] = ids[offsets[:-1][starts_so]] == token
+    return starts_so
+
+
+def without_first(column: pa.Array, where: np.ndarray) -> pa.Array:
+    """A column of tokens in which the marked rows have lost their first."""
+    ids, offsets = rows(column)
+    return from_rows(np.delete(ids, offsets[:-1][where]), offsets - offsets_of(where))
+
+
+def filled_like(column: pa.Array, value: int) -> pa.Array:
+    """A column with the lengths of a column of tokens, and one value throughout."""
+    if column.type == spans.TYPE:
+        return spans.whole(np.full(len(column), spans.token_source(value)), lengths(column))
+    offsets = token_offsets(column)
+    return from_rows(np.full(offsets[-1], value, np.int32), offsets)
 
 
 def heads(column: pa.Array, counts: np.ndarray) -> pa.Array:

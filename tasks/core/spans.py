@@ -19,7 +19,7 @@ class NeedsTokensError(Exception):
 
 
 def token_source(token: int | np.ndarray) -> int | np.ndarray:
-    """The negative source that stands for one given token. It is its own inverse."""
+    """The negative source that stands for a given token, repeated. It is its own inverse."""
     return -1 - token
 
 
@@ -65,8 +65,17 @@ def cut(column: pa.Array, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
 
 
 def appended(column: pa.Array, token: int) -> pa.Array:
-    """The column with one more token in each row."""
+    """The column with one more token at the end of each row."""
+    return _inserted(column, token, slice(1, None))
+
+
+def prepended(column: pa.Array, token: int) -> pa.Array:
+    """The column with one more token at the start of each row."""
+    return _inserted(column, token, slice(-1))
+
+
+def _inserted(column: pa.Array, token: int, at_bounds: slice) -> pa.Array:
     table, bounds = to_table(column)
     spans = np.append(table, [[token_source(token), 0, 1]], axis=0)
-    which = np.insert(np.arange(len(table)), bounds[1:], len(table))
+    which = np.insert(np.arange(len(table)), bounds[at_bounds], len(table))
     return from_table(spans.take(which, axis=0), bounds + np.arange(len(bounds)))

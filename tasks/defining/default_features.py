@@ -16,17 +16,20 @@ from tasks.cache import features as cached_features
 from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.core import chunks
+from tasks.core.chunks import LOSS_MASK
 from tasks.core.splits import default_split
 from tasks.errors import TaskcacheError
 from tasks.migrations import first_release
 from tasks.preprocessors import objectives, python_steps, running, steps
 from tasks.preprocessors.given_ids import check_ids
+from tasks.preprocessors.loss_masks import LossMask
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading import finding
 from tasks.reading.stream import no_examples
 from tasks.reading.unindexed import SourcePieces
 from tasks.reading.windows import line_text
 from tasks.sources.base import FileSource
+from tasks.sources.chat import Chat
 from tasks.sources.files import NoFilesError
 from tasks.sources.tfds import Tfds
 from tasks.staleness import definition
@@ -43,6 +46,8 @@ def infer(
     That is `inputs` and `targets` if there is either, and otherwise the one string. The numbers
     that one of our sources declares are output features too, and need no vocabulary.
     """
+    if isinstance(task.source, Chat):
+        return {"targets": seqio.Feature(vocabulary, add_eos=False), LOSS_MASK: LossMask()}
     if names is None:
         with definition.leaving_no_state(task):
             spec = _spec_at_tokenizer(task, vocabulary)
@@ -83,12 +88,25 @@ def _declared_numbers(task: TaskDescription, spec: Mapping[str, Any]) -> dict[st
         if _is_text(part) or not (has_map or (is_ours and name in _source_spec(task))):
             continue
         are_ids = name in _USUAL and part.dtype.is_integer and part.shape.rank == 1
-        if not (are_ids and (is_typed or has_map) and task.original.vocabulary):
+        if name == LOSS_MASK and (is_typed or has_map):
+            numbers[name] = _loss_mask(task, spec)
+        elif not (are_ids and (is_typed or has_map) and task.original.vocabulary):
             required = name in _USUAL or not (is_typed or has_map)
             numbers[name] = seqio.ContinuousFeature(
                 required=required, dtype=part.dtype, rank=part.shape.rank
             )
     return numbers
+
+
+def _loss_mask(task: TaskDescription, spec: Mapping[str, Any]) -> LossMask:
+    ids = tf.TensorSpec([None], tf.int32)
+    if "inputs" in spec or not spec[LOSS_MASK] == spec.get("targets") == ids:
+        raise TaskcacheError(
+            f"With a '{LOSS_MASK}', both that and 'targets' must be lists of whole numbers, and"
+            " there can be no 'inputs'.",
+            task=task.name,
+        )
+    return LossMask()
 
 
 def _default_names(

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import seqio
 import tensorflow as tf
 
+from tasks.batching import converters
 from tasks.bridge import descriptions, seqio_private
 from tasks.bridge.descriptions import MixtureDescription, TaskOrMixture, describe, members_of
 from tasks.core.definition import Definition
@@ -20,7 +21,6 @@ from tasks.mixing.plan import Planner
 from tasks.preprocessors.steps import function_and_keywords
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.reading.request import Request
-from tasks.vocabularies import markers
 
 Member: TypeAlias = str | TaskOrMixture
 
@@ -208,9 +208,14 @@ class Mixture(Definition, seqio_private.MixtureAttributes, seqio.Mixture):
             try_in_mem_cache=try_in_mem_cache,
             keep=keep,
         )
-        mix = Mix(self.name, Planner(request).plan(describe(self)), request, self.stop_on_empty)
-        markers.warn_if_zero_is_a_token(mix.features)
-        return datasets.mixed(mix, None if seed is None else int(seed), self.sample_fn)
+
+        def read(request: Request) -> tf.data.Dataset:
+            mix = Mix(self.name, plan, request, self.stop_on_empty)
+            return datasets.mixed(mix, None if seed is None else int(seed), self.sample_fn)
+
+        plan = Planner(request).plan(describe(self))
+        declared = features.united(task.output_features for task in plan.tasks)
+        return converters.for_any_converter(self.name, declared, request, read)
 
 
 class Phases(Mixture):

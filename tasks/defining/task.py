@@ -11,22 +11,22 @@ import seqio
 import tensorflow as tf
 
 from tasks import vocabularies
+from tasks.batching import converters
 from tasks.bridge import seqio_private
 from tasks.bridge.descriptions import TaskDescription, describe, describe_seqio_task
 from tasks.cache import stats
 from tasks.cache.folder import Cache
 from tasks.core.definition import Definition
 from tasks.core.stable_names import stable_name
-from tasks.defining import default_features
+from tasks.defining import default_features, default_steps
 from tasks.errors import NeedsBuildError, TaskcacheError
-from tasks.preprocessors import cleaning, given_ids, python_steps, steps, tokens
+from tasks.preprocessors import cleaning, steps
 from tasks.preprocessors.steps import Preprocessor, function_and_keywords
 from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline
 from tasks.reading.request import Request
-from tasks.sources.base import FileSource
-from tasks.sources.tfds import Tfds
-from tasks.vocabularies import markers
+from tasks.sources.chat import Chat
+from tasks.vocabularies.hugging_face import HuggingFace
 
 
 @stable_name("Task")
@@ -76,8 +76,10 @@ class Task(Definition, seqio.Task):
             vocabulary = vocabularies.vocabulary(vocabulary)
         self.vocabulary = vocabulary
         self._given_features = output_features
+        if isinstance(source, Chat):
+            _check_chat(name, vocabulary, output_features, preprocessors)
         own_steps = (
-            _default_preprocessors(source, prepare or (), keep_text)
+            default_steps.of(source, vocabulary, prepare or (), keep_text)
             if preprocessors is None
             else copy.copy(preprocessors)
         )
@@ -174,10 +176,13 @@ class Task(Definition, seqio.Task):
             shuffle_buffer_size,
             try_in_mem_cache,
         )
-        markers.warn_if_zero_is_a_token(self.output_features)
-        pipeline = Pipeline(describe(self), request, from_task=True)
-        dataset = pipeline.dataset(None if seed is None else int(seed))
-        return dataset if pipeline.route.schema else dataset.prefetch(tf.data.AUTOTUNE)
+
+        def read(request: Request) -> tf.data.Dataset:
+            pipeline = Pipeline(describe(self), request, from_task=True)
+            dataset = pipeline.dataset(None if seed is None else int(seed))
+            return dataset if pipeline.route.schema else dataset.prefetch(tf.data.AUTOTUNE)
+
+        return converters.for_any_converter(self.name, self.output_features, request, read)
 
 
 @describe.register
@@ -221,26 +226,18 @@ class _NoCharactersError(_MissingStatError, NeedsBuildError):
     pass
 
 
-@seqio.map_over_dataset
-@stable_name("_as_targets")
-def _as_targets(example: Any) -> Any:
-    """`seqio.TextLineDataSource` gives bare strings."""
-    return example if isinstance(example, Mapping) else {"targets": example}
-
-
-def _default_preprocessors(
-    source: seqio.DataSource, prepare: Sequence[Preprocessor], keep_text: bool
-) -> list[Preprocessor]:
-    naming = [] if isinstance(source, FileSource | Tfds) else [_as_targets]
-    caching = [seqio.CacheDatasetPlaceholder()] if source.caching_permitted else []
-    tokenizing: list[Preprocessor] = [tokens.tokenize_text]
-    if not keep_text:
-        tokenizing = [functools.partial(tokens.tokenize_text, copy_pretokenized=False)]
-    types = source.feature_types if isinstance(source, FileSource) else {}
-    if "list[int]" in types.values() or any(map(python_steps.is_map, prepare)):
-        skip = getattr(source, "on_bad_row", None) == "skip"
-        tokenizing.insert(0, functools.partial(given_ids.check_ids, skip=skip))
-    return [*naming, *prepare, *tokenizing, *caching, tokens.append_eos_and_fit]
+def _check_chat(name: str, vocabulary: Any, features: Any, preprocessors: Any) -> None:
+    if not isinstance(vocabulary, HuggingFace):
+        raise TaskcacheError(
+            "A Chat needs a Hugging Face tokenizer as its vocabulary=, whose special tokens end"
+            " the turns.",
+            task=name,
+        )
+    if features is not None or preprocessors is not None:
+        raise TaskcacheError(
+            "A Chat has its own output_features and preprocessors. List your steps in prepare=.",
+            task=name,
+        )
 
 
 def _check_arguments(name: Any, source: Any, features: Any, vocabulary: Any) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import seqio
 
-from tasks.batching.model_features import ModelFeatures
+from tasks.batching import converters
+from tasks.batching.causal_lm import CausalLM
 from tasks.bridge.descriptions import Description, MixtureDescription, TaskDescription
 from tasks.errors import TaskcacheError
 from tasks.reading.request import Host, Request
@@ -64,7 +65,7 @@ class Arguments:
     @property
     def has_foreign_converter(self) -> bool:
         """Whether the converter can only run in tf.data."""
-        return self.converter is not None and not ModelFeatures.can_build(self.converter)
+        return self.converter is not None and not converters.runs_on_chunks(self.converter)
 
     @property
     def in_tf_data(self) -> bool:
@@ -104,6 +105,7 @@ class Arguments:
             for_groups=not self.in_tf_data,
             is_replayed=self.in_tf_data,
             readers=self.readers.count,
+            is_causal=isinstance(self.converter, CausalLM),
         )
 
     def saved(self) -> dict[str, Any]:
@@ -173,7 +175,7 @@ class Arguments:
             )
         if self.has_foreign_converter:
             raise TaskcacheError(
-                "max_tokens needs seqio's LM, PrefixLM or EncDec converter, or None."
+                "max_tokens needs CausalLM, seqio's LM, PrefixLM or EncDec converter, or None."
             )
 
 

@@ -13,6 +13,7 @@ from tasks.core.randomness import seed_of
 from tasks.loading.arguments import Arguments
 from tasks.mixing.mix import Mix
 from tasks.mixing.plan import Target
+from tasks.preprocessors import chats
 from tasks.reading.pipeline import Pipeline
 from tasks.sources.base import FileSource
 from tasks.staleness import definition, file_hashes, source_files
@@ -89,6 +90,7 @@ def _source(pipeline: Pipeline) -> Any:
     if isinstance(source, FileSource):
         parts += [source.pool_size(split), source.holdout and source.holdout_features]
     if not pipeline.route.uses_cache:
+        parts += [str(each.date) for each in map(chats.template_of, pipeline.route.before) if each]
         found = source_files.listing(source, split, thorough=False).files
         sampled = [file for file in found[: file_hashes.READER_SAMPLES] if not file.is_remote]
         parts += [[file.size for file in found], list(map(file_hashes.sample_hash, sampled))]

@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import seqio
@@ -23,8 +23,12 @@ from tasks.errors import TaskcacheError
 from tasks.loading import resuming, saved_state
 from tasks.loading.arguments import Arguments, checked_lengths, checked_seed
 from tasks.loading.run import Run
+from tasks.preprocessors.loss_masks import has_mask
 from tasks.reading import finding
 from tasks.reading.request import Request
+
+if TYPE_CHECKING:
+    from tasks.loading.torch_dataset import TorchDataset
 
 _NOT_GIVEN: Any = object()
 
@@ -171,11 +175,32 @@ class Loader:
     def counts(self) -> dict[str, dict[str, int]]:
         """By task: the `examples` and `tokens` delivered so far, and the `trimmed_tokens`.
 
+        A task of conversations also has how many were `shortened` and `dropped` for their length.
         With `global_batch_size` they are those of all hosts together.
         """
         self._arguments.check_knows_tasks()
         rows = zip(self.task_names, self._feed.delivered().tolist(), strict=True)
-        return {name: dict(zip(COUNTS, row, strict=True)) for name, row in rows}
+        pipelines = self._run.mix.pipelines
+        counts = {name: dict(zip(COUNTS, row, strict=True)) for name, row in rows}
+        for name, own in counts.items():
+            is_chat = name in pipelines and has_mask(pipelines[name].task.output_features)
+            if not (is_chat or own["shortened"] or own["dropped"]):
+                del own["shortened"], own["dropped"]
+        return counts
+
+    def as_torch(self, rows: bool = False) -> "TorchDataset":
+        """A PyTorch `IterableDataset` of the batches, which moves this loader.
+
+        Args:
+            rows: whether to give each batch row by row, as transformers' `Trainer` needs.
+        """
+        from tasks.loading.torch_dataset import TorchDataset  # PyTorch is optional.
+
+        def start_again() -> None:
+            self._opened = None
+
+        is_divided = self._arguments.request.host.count > 1
+        return TorchDataset(self, start_again, rows and self._is_batched, is_divided)
 
     def as_dataset(self) -> tf.data.Dataset:
         """The batches from here on. Each pass over it starts here, and none moves this loader."""

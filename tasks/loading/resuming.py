@@ -139,5 +139,7 @@ def _migrated(old: Mapping[str, Any], arguments: Arguments, open_run: OpenRun) -
         passed = examples * mix.request.host.count
         phases = [dataclasses.replace(each, start=each.start - passed) for each in mix.plan.phases]
         run = run.resumed(sizes, phases, {}, {})
-    counts = run.start().delivered if given.in_tf_data else np.array(old["delivered"], np.int64)
+    counts = run.start().delivered
+    if not given.in_tf_data:
+        counts[:, : len(old["delivered"][0])] = old["delivered"]
     return saved_state.to_json(run, Progress(vars(MixPosition(**stream)), None, counts, counts))

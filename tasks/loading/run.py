@@ -144,10 +144,11 @@ class Run:
         if converter is not None:
             converters.check_keeps_inputs(converter, lengths, mix.features, mix.name)
         if self.arguments.has_foreign_converter:
+            converters.check_takes_mask(converter, mix.features, mix.name)
             markers.warn_if_zero_is_a_token(mix.features)
             return PaddedFeatures({}, with_lengths=False)
         if converter is not None:
-            made = ModelFeatures.of(converters.with_start_id(converter, mix.features), lengths)
+            made = converters.on_chunks(converter, lengths, mix.features)
         for name in lengths:
             if name not in mix.features or not mix.features[name].rank:
                 raise TaskcacheError(

@@ -18,8 +18,8 @@ from tasks.errors import TaskcacheError
 from tasks.migrations import state_1_order
 from tasks.migrations.format_1_digest import Format1Digester
 from tasks.preprocessors.running import Steps
+from tasks.preprocessors.starts import drop_bos
 from tasks.preprocessors.steps import function_and_keywords, may_filter
-from tasks.preprocessors.tokens import drop_bos
 from tasks.sources.base import FileSource
 
 _ROUND = 4096

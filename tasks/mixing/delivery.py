@@ -23,6 +23,7 @@ from tasks.core.ranges import offsets_of
 from tasks.mixing import rates
 from tasks.preprocessors import running, tokens
 from tasks.preprocessors import steps as step_kinds
+from tasks.preprocessors.loss_masks import has_mask, losses_of
 from tasks.reading import finding
 from tasks.reading.pipeline import Pipeline
 from tasks.reading.request import Request
@@ -42,6 +43,8 @@ class Delivery:
     tokens: float  # With EOS and sentinels: what takes room in a row.
     characters: float | None  # None without character counts.
     trimmed: float  # Tokens cut off to fit the lengths.
+    shortened: float  # Conversations that lost their last turns for that.
+    dropped: float  # And those that had no answer left.
     lengths: dict[str, np.ndarray]  # By feature, those of some typical examples.
     is_sampled: bool = False  # Whether real examples were read, and not only the index.
 
@@ -75,7 +78,8 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
     route = pipeline.route
     counts = cache.stats(request.split) if cache else {}
     histograms = cache.index(request.split).lengths if isinstance(cache, Build) else {}
-    cached_tokens = {name: counts.get(name + stats.TOKENS, 0) for name in task.output_features}
+    sized = [name for name, each in task.output_features.items() if tokens.counts_as_tokens(each)]
+    cached_tokens = {name: counts.get(name + stats.TOKENS, 0) for name in sized}
 
     result, examples, is_sampled = None, None, False
     if route.input_schema is not None:
@@ -84,6 +88,7 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
             cached
             and cached == set(histograms)
             and not any(map(step_kinds.is_opaque, route.steps.steps))
+            and not has_mask(task.output_features)
         ):
             stand_in = _made_up(task, histograms, route.input_schema)
             # Made-up ids are all text, also where the cache has an EOS.
@@ -200,7 +205,7 @@ def _summarize(
     for name, column in chunks.columns_of(result).items():
         if name not in task.output_features or not chunks.is_tokens(column.type):
             continue
-        if tokens.is_extra(task.output_features[name]):
+        if not tokens.counts_as_tokens(task.output_features[name]):
             continue
         ids, offsets = chunks.rows(column)
         lengths[name] = np.diff(offsets)
@@ -210,9 +215,7 @@ def _summarize(
             is_text &= ids < vocabulary.vocab_size - vocabulary.extra_ids
         text += np.count_nonzero(is_text) * per_token.get(name, overall)
     count = result.num_rows
-    trimmed = 0.0
-    if tokens.TRIMMED in result.schema.names:
-        trimmed = result.column(tokens.TRIMMED).to_numpy().sum() / count
+    trimmed, shortened, dropped = losses_of(result).mean(axis=0).tolist()
     mean_tokens = sum(int(part.sum()) for part in lengths.values()) / count
     mean_characters = text / count if per_token else None
     if characters and not per_token and examples:
@@ -221,4 +224,4 @@ def _summarize(
         mean_characters = (
             sum(characters.values()) / examples * (1 - trimmed / max(mean_tokens + trimmed, 1))
         )
-    return Delivery(examples, mean_tokens, mean_characters, float(trimmed), lengths)
+    return Delivery(examples, mean_tokens, mean_characters, trimmed, shortened, dropped, lengths)

@@ -13,8 +13,9 @@ from tasks.bridge.descriptions import (
     TaskDescription,
 )
 from tasks.core import chunks
-from tasks.core.chunks import Chunk
+from tasks.core.chunks import LOSS_MASK, Chunk
 from tasks.errors import TaskcacheError
+from tasks.preprocessors.loss_masks import LossMask, has_mask
 from tasks.preprocessors.tokens import PRETOKENIZED, is_extra
 
 Features = Mapping[str, seqio.Feature]
@@ -43,15 +44,20 @@ def required_by(tasks: Iterable[TaskDescription]) -> dict[str, Features]:
 
 
 def check(mixture: str, by_task: Mapping[str, Features]) -> None:
-    """Raises unless the tasks agree on their features, except that some may lack `inputs`."""
+    """Raises unless the tasks agree on their features, except that some may lack
+    `inputs` or a loss mask.
+    """
     owners = {name: task for task in reversed(list(by_task)) for name in by_task[task]}
     for task, own in by_task.items():
         for name, owner in owners.items():
             first, feature = by_task[owner][name], own.get(name)
             if feature is None:
-                if name == "inputs" and first.rank == 1 and "targets" in own:
+                is_filled = isinstance(first, LossMask) or (name == "inputs" and first.rank == 1)
+                if is_filled and "targets" in own:
                     continue
                 problem = f"'{owner}' has the feature '{name}' and '{task}' does not"
+            elif isinstance(feature, LossMask) != isinstance(first, LossMask):
+                problem = f"'{name}' is a loss mask in only one of '{task}' and '{owner}'"
             elif (
                 feature.vocabulary is not first.vocabulary
                 and feature.vocabulary != first.vocabulary
@@ -95,6 +101,8 @@ def conform(chunk: Chunk, own: Features, features: Features, keep: Collection[st
             columns["inputs" + PRETOKENIZED] = pa.repeat(
                 pa.scalar(b"", chunks.TEXT), chunk.num_rows
             )
+    if has_mask(features) and not has_mask(own):
+        columns[LOSS_MASK] = chunks.filled_like(columns["targets"], 1)
     return pa.record_batch(dict(sorted(columns.items())))
 
 
@@ -107,4 +115,6 @@ def conform_example(
         kept["inputs"] = tf.constant(filler(features["inputs"]))
         if "targets" + PRETOKENIZED in kept:
             kept["inputs" + PRETOKENIZED] = tf.constant("")
+    if has_mask(features) and not has_mask(own):
+        kept[LOSS_MASK] = tf.ones_like(kept["targets"], tf.int32)
     return kept

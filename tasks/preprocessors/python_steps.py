@@ -74,6 +74,17 @@ def seconds_spent() -> float:
     return ended + (time.perf_counter() - began if began else 0)
 
 
+@contextlib.contextmanager
+def on_the_clock() -> Iterator[None]:
+    """For work in Python, which one thread at a time does, and `seconds_spent` counts."""
+    with _LOCK:
+        _clock[1] = time.perf_counter()
+        try:
+            yield
+        finally:
+            _clock[:] = seconds_spent(), 0
+
+
 def blaming(error: Exception, chunk: Chunk, row: int) -> Exception:
     """The error, marked so that `naming_the_example` can tell where a chunk's row is from."""
     if ORIGIN in chunk.schema.names:
@@ -105,24 +116,22 @@ def _checked(maker: str, function: Any) -> Any:
 def _results(function: Callable[..., Any], chunk: Chunk, finish: Any = lambda x: x) -> list[Any]:
     columns = chunks.columns_of(chunks.features_of(chunk))
     results: list[Any] = []
-    with _LOCK:
-        _clock[1] = time.perf_counter()
+    with on_the_clock():
         try:
-            for values in zip(*map(_python_values, columns.values()), strict=True):
+            for values in zip(*map(python_values, columns.values()), strict=True):
                 results.append(finish(function(dict(zip(columns, values, strict=True)))))
         except Exception as error:
             example = {
-                name: _python_values(each[len(results) :][:1])[0] for name, each in columns.items()
+                name: python_values(each[len(results) :][:1])[0] for name, each in columns.items()
             }
             error.add_note(f"The function was given {example!r:.200}")
             blaming(error, chunk, len(results))
             raise
-        finally:
-            _clock[:] = seconds_spent(), 0
     return results
 
 
-def _python_values(column: pa.Array) -> list[Any]:
+def python_values(column: pa.Array) -> list[Any]:
+    """Each example's value, with text as `str`."""
     leaf = chunks.shape_of(column.type)[1]
     if leaf == pa.float32():  # By way of its shortest decimal, so that 0.7 is 0.7 again.
         column = column.cast(_with_leaf(column.type, pa.string()))

@@ -13,6 +13,7 @@ from tasks.core.chunks import Chunk
 from tasks.core.ranges import offsets_of
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
+from tasks.preprocessors.loss_masks import LOSSES, TRIMMED, LossMask, fit_turns, has_mask
 from tasks.preprocessors.steps import (
     NeedsTensorFlowError,
     Preprocessor,
@@ -28,9 +29,6 @@ Features = Mapping[str, seqio.Feature]
 Lengths = Mapping[str, int] | None
 
 PRETOKENIZED = "_pretokenized"
-# If a chunk has this column, the steps that trim add to it the tokens that they
-# cut from each example.
-TRIMMED = "\0trimmed"
 
 
 @register_chunk_version(seqio.preprocessors.rekey)
@@ -119,13 +117,13 @@ def _trim(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> 
 
 
 def count_trimmed(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """On chunks, starts the column `TRIMMED`."""
+    """On chunks, starts the columns `LOSSES`."""
     return dataset
 
 
 @register_chunk_version(count_trimmed)
 def _count_trimmed(chunk: Chunk) -> Chunk:
-    return chunks.with_columns(chunk, {TRIMMED: pa.array(np.zeros(chunk.num_rows, np.int64))})
+    return chunks.with_columns(chunk, dict.fromkeys(LOSSES, np.zeros(chunk.num_rows, np.int64)))
 
 
 @stable_name("tokenize_text")
@@ -184,7 +182,7 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
             )
         elif name == feature + PRETOKENIZED and column.type == chunks.TEXT:
             columns[name] = column.take(pa.array(origin, mask=place > 0)).fill_null(b"")
-        elif name == TRIMMED:
+        elif name in LOSSES:
             columns[name] = pa.array(column.to_numpy()[origin] * (place == 0))
         else:
             columns[name] = column.take(origin)
@@ -195,9 +193,12 @@ def split_long(chunk: Chunk, sequence_length: Lengths = None, feature: str = "ta
 def append_eos_and_fit(
     dataset: tf.data.Dataset, output_features: Features, sequence_length: Lengths = None
 ) -> tf.data.Dataset:
-    """Appends EOS and fits examples to their lengths:
-    splits them if `targets` is the only sequence, else trims.
+    """Appends EOS, and splits long examples if `targets` is the only sequence, or else trims them.
+
+    Examples with a loss mask get no EOS, and lose their last turns.
     """
+    if has_mask(output_features):
+        return fit_turns(dataset, sequence_length)
     if _is_targets_only(output_features, dataset.element_spec, sequence_length):
         return split_long(seqio.preprocessors.append_eos(dataset, output_features), sequence_length)
     return seqio.preprocessors.append_eos_after_trim(dataset, output_features, sequence_length)
@@ -205,6 +206,8 @@ def append_eos_and_fit(
 
 @register_chunk_version(append_eos_and_fit, Trait.APPENDS_EOS)
 def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length: Lengths) -> Chunk:
+    if has_mask(output_features):
+        return inspect.unwrap(fit_turns)(chunk, sequence_length)
     if _is_targets_only(output_features, chunk.schema.names, sequence_length):
         return inspect.unwrap(split_long)(_append_eos(chunk, output_features), sequence_length)
     return _append_eos_after_trim(chunk, output_features, sequence_length)
@@ -213,6 +216,11 @@ def _append_eos_and_fit(chunk: Chunk, output_features: Features, sequence_length
 def is_extra(feature: seqio.Feature) -> bool:
     """Whether it is a number or list that merely comes along, as a typed column does."""
     return isinstance(feature, seqio.ContinuousFeature) and not feature.required
+
+
+def counts_as_tokens(feature: seqio.Feature) -> bool:
+    """Whether its length is part of an example's size."""
+    return not is_extra(feature) and not isinstance(feature, LossMask)
 
 
 def _is_targets_only(output_features: Features, made: Collection[str], lengths: Lengths) -> bool:
@@ -225,21 +233,6 @@ def _is_targets_only(output_features: Features, made: Collection[str], lengths: 
     }
     targets = sequences.pop("targets", None)
     return not sequences and targets is not None and targets.rank == 1 and targets.dtype.is_integer
-
-
-@chunk_step
-def drop_bos(chunk: Chunk, feature: str, bos_id: int) -> Chunk:
-    """Drops the BOS that a document came with, for a feature converter that adds one."""
-    # A later step may cut `inputs` from the start of `targets`.
-    name = feature if feature in chunk.schema.names else "targets"
-    if name not in chunk.schema.names or not chunks.is_tokens(chunk.column(name).type):
-        return chunk
-    ids, offsets = chunks.rows(chunk.column(name))
-    has_bos = np.diff(offsets) > 1
-    has_bos[has_bos] = ids[offsets[:-1][has_bos]] == bos_id
-    kept = np.delete(ids, offsets[:-1][has_bos])
-    column = chunks.from_rows(kept, offsets - offsets_of(has_bos))
-    return chunks.with_columns(chunk, {name: column})
 
 
 def is_one_to_one(step: Preprocessor) -> bool:

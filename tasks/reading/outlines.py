@@ -106,7 +106,8 @@ class Fetcher:
         targets = offsets_of(table[:, LENGTH])
         tokens = chunks.allocate(targets[-1], np.int32)
         is_given = table[:, SOURCE] < 0
-        tokens[targets[:-1][is_given]] = spans.token_source(table[is_given, SOURCE])
+        given = spans.token_source(table[is_given, SOURCE])
+        kernels.fill_ranges(given, table[is_given, LENGTH], tokens, targets[:-1][is_given])
         table, places = table[~is_given], targets[:-1][~is_given]
         documents, sequences = np.divmod(table[:, SOURCE], len(self._sequences))
         found = np.searchsorted(self._numbers, documents)

@@ -42,7 +42,7 @@ class Pipeline:
     @functools.cached_property
     def features(self) -> dict[str, seqio.Feature]:
         """The task's output features, without the optional ones that it does not make."""
-        declared, schema = self.task.output_features, self.route.schema
+        declared, schema = self.route.output_features, self.route.schema
         if schema is None and all(
             each.required or tokens.is_extra(each) for each in declared.values()
         ):

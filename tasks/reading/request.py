@@ -48,6 +48,7 @@ class Request:
     is_preview: bool = False  # Reads the source even of a task that requires its cache.
     stops_at_tokenizer: bool = False
     added_bos: tuple[str, int] | None = None  # The feature that a converter starts with this id.
+    is_causal: bool = False  # For `CausalLM`: with the tokenizer's BOS, and no EOS after a prompt.
 
     def __post_init__(self) -> None:
         if self.num_epochs == -1:  # As `Dataset.repeat` takes it.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -15,11 +14,11 @@ from tasks.cache.records import Records
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError, suggestion
-from tasks.preprocessors import objectives, tokens
 from tasks.preprocessors import steps as step_kinds
+from tasks.preprocessors import tokens
 from tasks.preprocessors.running import Steps
 from tasks.preprocessors.steps import Preprocessor, Trait
-from tasks.reading import finding, outlines, sizes
+from tasks.reading import chosen_steps, finding, outlines, sizes
 from tasks.reading.indexed import Indexed, IndexedWindows
 from tasks.reading.request import Request
 from tasks.reading.sequential import SequentialWindows
@@ -29,7 +28,6 @@ from tasks.reading.windows import Windows
 from tasks.sources.base import FileSource
 from tasks.sources.files import File
 from tasks.staleness import definition
-from tasks.vocabularies import markers
 
 
 class Route:
@@ -53,7 +51,8 @@ class Route:
         self.buffer = task.shuffle_buffer_size and (
             request.shuffle_buffer_size or task.shuffle_buffer_size
         )
-        self.before, self.after = _steps_of(task, request)
+        self.output_features = chosen_steps.features_of(task, request)
+        self.before, self.after = chosen_steps.steps_of(task, request)
         definition.remember_state(task, self.uses_cache)
         self.cache = finding.require(task) if self.uses_cache and not self.asks_task else None
         if self.uses_cache and self.asks_task and not task.knows_its_module:
@@ -113,7 +112,7 @@ class Route:
 
     def bound(self, steps: list[Preprocessor]) -> Steps:
         """Some steps with the task's arguments."""
-        return Steps(steps, self.task.output_features, self.request.sequence_length)
+        return Steps(steps, self.output_features, self.request.sequence_length)
 
     def windows(self, seed: int, sizes: Sizes, share: float = 0) -> Windows:
         """For a task with an `input_schema`, and with this share of its mixture."""
@@ -186,32 +185,3 @@ def _check_has_split(task: TaskDescription, split: str) -> None:
         raise TaskcacheError(
             f"It has no split '{split}', only {splits}.{suggestion(split, splits)}", task=task.name
         )
-
-
-def _steps_of(
-    task: TaskDescription, request: Request
-) -> tuple[list[Preprocessor], list[Preprocessor]]:
-    """Those before the cache, and those after it."""
-    before, after = list(task.steps_before_cache), list(task.steps_after_cache)
-    if request.is_preview:
-        before = list(Steps(before, {}).without_build_steps().steps)
-    if request.added_bos and _may_have_own_bos(task, request.added_bos[1]):
-        feature, bos_id = request.added_bos
-        ends = [index + 1 for index, step in enumerate(after) if step_kinds.is_tokenizer(step)]
-        drop = functools.partial(tokens.drop_bos, feature=feature, bos_id=bos_id)
-        after.insert(max(ends, default=0), drop)
-    if request.trim and request.sequence_length:
-        after.append(tokens.trim)
-    if request.stops_at_tokenizer:
-        kept = [
-            *itertools.takewhile(lambda step: not step_kinds.is_tokenizer(step), before + after)
-        ]
-        return kept[: len(before)], kept[len(before) :]
-    return before, after
-
-
-def _may_have_own_bos(task: TaskDescription, bos_id: int) -> bool:
-    """Whole documents only: a window of joined ones may start with any token."""
-    vocabularies = (feature.vocabulary for feature in task.output_features.values())
-    may_start = any(markers.may_start_with(vocabulary, bos_id) for vocabulary in vocabularies)
-    return may_start and not any(map(objectives.joins_documents, task.steps_after_cache))

@@ -23,6 +23,9 @@ class TaskFigures:
     epochs: float | None
     trimmed_share: float  # Of the task's tokens.
     trimmed_tokens: float | None  # Over the whole budget.
+    # Of its conversations, those that lose their last turns, and those left with no answer.
+    shortened_share: float | None
+    dropped_share: float | None
     unknown_share: float | None
     repeated: bool
     dropped: dict[str, int]  # By step before the cache that may filter, the examples.
@@ -65,9 +68,15 @@ class Figures:
 
     @property
     def funnels(self) -> list[str]:
-        """A table for each task with a step that may filter."""
+        """A table for each task with a step that may filter, and a line for each of chats."""
         filtered = (task for task in self.tasks if task.dropped)
-        return [terminal.funnel(f"'{t.name}'", t.dropped, t.examples or 0) for t in filtered]
+        tables = [terminal.funnel(f"'{t.name}'", t.dropped, t.examples or 0) for t in filtered]
+        return tables + [
+            f"At this length, {task.shortened_share:.2%} of the conversations of '{task.name}' are"
+            f" shortened, and {task.dropped_share:.2%} are dropped."
+            for task in self.tasks
+            if task.shortened_share is not None
+        ]
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The header and the cells."""

@@ -19,6 +19,7 @@ from tasks.defining import registry
 from tasks.errors import TaskcacheError
 from tasks.mixing import features, rates
 from tasks.mixing.plan import Plan, Planner
+from tasks.preprocessors.loss_masks import has_mask
 from tasks.reading import finding
 from tasks.reading.request import Request
 from tasks.reporting.figures import MANY_EPOCHS, Figures, TaskFigures
@@ -83,6 +84,7 @@ def report(
         delivery, count = deliveries[task.name], drawn[task.name]
         sizes, unknown, dropped = _cached(task, split)
         epochs = count / delivery.examples if budget and delivery.examples else None
+        is_chat = has_mask(task.output_features)
         bins = {
             name: np.log2(np.maximum(lengths, 1)).astype(int)
             for name, lengths in delivery.lengths.items()
@@ -101,6 +103,8 @@ def report(
                 epochs=epochs,
                 trimmed_share=delivery.trimmed / max(delivery.tokens + delivery.trimmed, 1e-9),
                 trimmed_tokens=count * delivery.trimmed if budget else None,
+                shortened_share=delivery.shortened / (1 + delivery.dropped) if is_chat else None,
+                dropped_share=delivery.dropped / (1 + delivery.dropped) if is_chat else None,
                 unknown_share=unknown,
                 repeated=bool(epochs and epochs > MANY_EPOCHS),
                 dropped=dropped,

@@ -47,6 +47,10 @@ class JsonSource(LineSource):
     def _is_array(self, piece: Piece) -> bool:
         return not piece.span and json_arrays.is_one(piece.file, self.encoding)
 
+    def _array_rows(self, piece: Piece, decoder: json.JSONDecoder) -> Iterator[list[Row]]:
+        for items in json_arrays.items(piece.file, self.encoding, decoder):
+            yield [(f"line {line}".__str__, line, item) for line, item in items]
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 @stable_name("JsonLines")
@@ -82,18 +86,16 @@ class JsonLines(JsonSource):
 
     def _read(self, split: str, piece: Piece, bad_rows: BadRows) -> Iterator[NumberedChunk]:
         if self._is_array(piece):
-            for items in json_arrays.items(piece.file, self.encoding, AS_WRITTEN):
-                places = [(f"line {line}".__str__, line, item) for line, item in items]
-                yield NumberedChunk(*self._one_by_one(places, bad_rows))
+            for items in self._array_rows(piece, AS_WRITTEN):
+                yield NumberedChunk(*self._one_by_one(items, bad_rows))
             return
         for block in self._blocks(piece):
             rows = filled_lines(block)
             if (cells := self._at_once(block.data, list(rows.values()))) is not None:
                 yield numbered(self._columns.chunk(cells), block, list(rows))
                 continue
-            places = [(block.place(index), index, row) for index, row in rows.items()]
-            chunk, indexes = self._one_by_one(places, bad_rows)
-            yield numbered(chunk, block, indexes)
+            chunk, numbers = self._one_by_one(line_rows(block, rows), bad_rows)
+            yield NumberedChunk(chunk, numbers, block.line_count)
 
     def _at_once(self, data: bytes, rows: list[bytes]) -> dict[str, pa.Array] | None:
         """Arrow's parse, if every line is flawless and typed like the first."""
@@ -146,6 +148,12 @@ def filled_lines(block: lines.Block) -> dict[int, bytes]:
     """By index, the lines that are not blank."""
     rows = enumerate(block.data.split(b"\n"))
     return {index: row for index, row in rows if row and not row.isspace()}
+
+
+def line_rows(block: lines.Block, filled: dict[int, bytes]) -> list[Row]:
+    """The rows of a block's `filled_lines`."""
+    first = block.lines_before + 1
+    return [(block.place(index), first + index, row) for index, row in filled.items()]
 
 
 def as_object(row: Any, decoder: json.JSONDecoder, encoding: str) -> dict[str, Any]:

@@ -35,6 +35,19 @@ def start_id(vocabulary: seqio.Vocabulary) -> int:
     return next((token_id for token_id in candidates if token_id not in (None, -1)), 0)
 
 
+def added_start_id(vocabulary: seqio.Vocabulary) -> int | None:
+    """The BOS, if the tokenizer itself would put one before a text."""
+    if not isinstance(vocabulary, HuggingFace) or vocabulary.file.start_id is None:
+        return None
+    return vocabulary.bos_id if vocabulary.bos else vocabulary.file.start_id
+
+
+def padding_id(vocabulary: seqio.Vocabulary) -> int:
+    """The vocabulary's own, or else its EOS."""
+    candidates = (vocabulary.pad_id, vocabulary.eos_id)
+    return next((token_id for token_id in candidates if token_id not in (None, -1)), 0)
+
+
 def describe(vocabulary: seqio.Vocabulary) -> str | None:
     """A line that gives the BOS and EOS in use; None if ids stand for no text."""
     if isinstance(vocabulary, seqio.PassThroughVocabulary):

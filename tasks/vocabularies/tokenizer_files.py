@@ -2,13 +2,16 @@
 
 import functools
 import os
+import pathlib
 import threading
+from typing import Any
 
 from tasks.errors import TaskcacheError
 from tasks.vocabularies.tokenizer_json import TokenizerJson
 
 _TOKENIZER = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _LOCK = threading.Lock()
 
 
@@ -42,12 +45,32 @@ def _from_hub(name: str, revision: str | None) -> TokenizerJson:
     try:
         config = _fetch(name, _CONFIG, revision)
     except (OSError, ValueError) as error:
-        raise TaskcacheError(
-            f"The BOS and EOS of the vocabulary '{name}' are named in its {_CONFIG}, which is not"
-            f" on disk, and the Hugging Face Hub could not be asked: {_first_line(error)}\n"
-            f"Run once with the Hub in reach, or name a folder that holds both files."
-        ) from None
+        raise _out_of_reach(f"The BOS and EOS of '{name}' are named in", _CONFIG, error) from None
     return TokenizerJson.read(path, config)
+
+
+def chat_template(name: str, revision: str | None) -> Any:
+    """The text of the file beside the tokenizer, or else what its config has. None for neither."""
+    in_config = load(name, revision).config.get("chat_template")
+    if os.path.exists(name):
+        path = os.path.join(name if os.path.isdir(name) else os.path.dirname(name), _TEMPLATE)
+        found = path if os.path.isfile(path) else None
+    else:
+        try:
+            found = _fetch(name, _TEMPLATE, revision)
+        except (OSError, ValueError) as error:
+            if not in_config:  # transformers saves a template in one place or the other.
+                raise _out_of_reach(f"The template of '{name}' is in", _TEMPLATE, error) from None
+            found = None
+    return pathlib.Path(found).read_text("utf-8-sig") if found else in_config
+
+
+def _out_of_reach(what: str, file: str, error: Exception) -> TaskcacheError:
+    return TaskcacheError(
+        f"{what} its {file}, which is not on disk, and the Hugging Face Hub could not be asked:"
+        f" {_first_line(error)}",
+        remedy="Run once with the Hub in reach, or name a folder that holds the model's files.",
+    )
 
 
 def _fetch(name: str, file: str, revision: str | None) -> str | None:

@@ -32,6 +32,8 @@ class TokenizerJson:
     marked_special: frozenset[str]
     role_ids: dict[str, int | None]  # For "bos", "eos", "pad" and "unk".
     decoder: str | None
+    start_id: int | None  # What the tokenizer itself puts before a text.
+    config: dict[str, Any]
 
     @classmethod
     def read(cls, path: str, config_path: str | None) -> Self:
@@ -60,7 +62,9 @@ class TokenizerJson:
             named = named.get("content") if isinstance(named, dict) else named
             role_ids[role] = ids.get(named or next(filter(special.__contains__, usual), ""))
         decoder = (description.get("decoder") or {}).get("type")
-        return cls(path, content, ids, frozenset(added_ids.values()), special, role_ids, decoder)
+        start_id = _start_id(description.get("post_processor") or {})
+        all_added = frozenset(added_ids.values())
+        return cls(path, content, ids, all_added, special, role_ids, decoder, start_id, config)
 
     @functools.cached_property
     def tokens(self) -> dict[int, str]:
@@ -120,6 +124,15 @@ class TokenizerJson:
 def not_a_tokenizer(path: str, cause: str) -> TaskcacheError:
     """The error for a file that cannot be used."""
     return TaskcacheError(f"The vocabulary {path} is not a Hugging Face tokenizer.json: {cause}")
+
+
+def _start_id(processor: dict[str, Any]) -> int | None:
+    if "cls" in processor:  # BERT's and RoBERTa's.
+        return processor["cls"][1]
+    if first := next(iter(processor.get("single") or [{}])).get("SpecialToken"):
+        return processor["special_tokens"][first["id"]]["ids"][0]
+    found = map(_start_id, processor.get("processors", ()))
+    return next((token_id for token_id in found if token_id is not None), None)
 
 
 def _model_ids(model: dict[str, Any]) -> dict[str, int]:
