@@ -14,6 +14,7 @@ NAMES = (
     "formats",
     "appending",
     "cleaning",
+    "chats",
     "loading",
     "hosts",
     "peers",

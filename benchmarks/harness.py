@@ -8,6 +8,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable
@@ -32,6 +33,14 @@ def environment(name: str, *packages: str) -> str:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         (folder / "ready").touch()
+    return python
+
+
+def with_older_tokenizers() -> str:
+    """The Python of an environment that is ours, but for the `tokenizers` of transformers."""
+    python = environment("older_tokenizers", "tokenizers==0.23.*")
+    (packages,) = pathlib.Path(python).parent.parent.glob("lib/*/site-packages")
+    (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))
     return python
 
 

@@ -1,5 +1,7 @@
 """The corpora and vocabularies, in the working folder."""
 
+import glob
+import io
 import itertools
 import json
 import pathlib
@@ -15,6 +17,8 @@ T5, GPT2, XLMR = "t5.model", "gpt2.json", "xlmr.json"
 SIZES = ("tiny", "gcide")  # Every feature is timed on these two.
 FEW_TASKS, MANY_TASKS = 200, 2000
 DATATROVE = ("datatrove[processing]==0.10.1", "spacy", "torch==2.13.0")
+TRL = ("trl==1.21.0", "torch==2.13.0")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WEB_BYTES = 255_000_000
 
 
@@ -69,6 +73,26 @@ def web() -> str:
             rows[row], size = None, size + len(row.encode())
     corpus.write_sharded(folder, numbers.sample(list(rows), len(rows)), 50, "jsonl")
     return f"{folder}/*.jsonl"
+
+
+def chats() -> str:
+    """A file of 100,000 conversations of one to three exchanges, in the words of `web`."""
+    path, numbers = pathlib.Path("corpus/chats.jsonl"), random.Random(0)
+    if path.exists():
+        return str(path)
+    files = map(pathlib.Path, sorted(glob.glob(web())))
+    rows = (json.loads(line) for file in files for line in file.read_bytes().splitlines())
+    stream = io.StringIO("".join(row["text"] for row in rows).replace("<", "("))
+
+    def message(role: str, most: int) -> dict[str, str]:
+        return {"role": role, "content": "So " + stream.read(numbers.randrange(20, most))}
+
+    def conversation() -> str:
+        turns = [("user", 250), ("assistant", 750)] * numbers.randint(1, 3)
+        return json.dumps({"messages": [message(*turn) for turn in turns]}, ensure_ascii=False)
+
+    corpus.write(path, [conversation() for _ in range(100_000)])
+    return str(path)
 
 
 def _lines(pattern: str) -> list[str]:

@@ -4,7 +4,6 @@ import io
 import json
 import pathlib
 import re
-import socket
 
 import pytest
 import seqio
@@ -63,13 +62,33 @@ def test_what_would_repeat_or_lose_batches_is_refused():
             list(prepared)
 
 
-def torchrun(processes, script, *arguments):
+# Its workers are forked, since importing the libraries in each would take minutes in all.
+LAUNCHER = """
+import json, os, socket, sys, torch.distributed.run, transformers, tasks
+transformers.LlamaForCausalLM
+compute_loss = transformers.Trainer.compute_loss
+
+def noting_labels(self, model, inputs, *args, **kwargs):
+    with open("seen" + os.environ["RANK"], "a") as file:
+        print(json.dumps(inputs["labels"][inputs["labels"] >= 0].tolist()), file=file)
+    loss = compute_loss(self, model, inputs, *args, **kwargs)
+    assert loss.isfinite() and not self.model.config.use_cache
+    return loss
+
+transformers.Trainer.compute_loss = noting_labels
+sys.stdout.reconfigure(line_buffering=True)
+sys.path.append(sys.argv[1])
+for processes, script, *arguments in [command.split() for command in sys.argv[2:]]:
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        address = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
+    launch = [f"--nproc-per-node={processes}", "--start-method=fork", "--run-path", *address]
+    torch.distributed.run.main([*launch, f"{sys.path[-1]}/{script}", "--gin_file=my.gin", *arguments])
+"""
+
+
+def torchrun(*commands):
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = "-m", "torch.distributed.run", *launch, str(script), "--gin_file=my.gin", *arguments
-    return helpers.python(*command, env=environment)[0]
+    return helpers.python("-c", LAUNCHER, str(EXAMPLES), *commands, env=environment)[0]
 
 
 def test_the_examples_resume_on_other_process_counts_and_validate_by_task(tool, monkeypatch):
@@ -80,9 +99,11 @@ def test_the_examples_resume_on_other_process_counts_and_validate_by_task(tool, 
         helpers.write(files["validation"], lines[:5])
         statements += [f"{name}/Task.source = @Text()", f"{name}/Text.files = {files}"]
     tool(f"--gin_file={helpers.write('my.gin', statements)}")
-    printed = "".join(
-        torchrun(processes, EXAMPLES / "pretrain.py", "--data=mix", f"--steps={steps}")
-        for processes, steps in ((2, 4), (1, 7), (3, 10))
+    printed = torchrun(
+        "2 pretrain.py --data=mix --steps=4",
+        "1 pretrain.py --data=mix --steps=7",
+        "3 pretrain.py --data=mix --steps=10",
+        "2 validate.py --data=mix",
     )
 
     monkeypatch.syspath_prepend(EXAMPLES)
@@ -95,33 +116,17 @@ def test_the_examples_resume_on_other_process_counts_and_validate_by_task(tool, 
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    assert list(map(float, re.findall(r"loss (\S+)", printed))) == pytest.approx(losses, abs=1e-3)
+    assert list(map(float, re.findall(r"step \d+: loss (\S+)", printed))) == pytest.approx(
+        losses, abs=1e-3
+    )
 
     # The ten lines fill fewer than 6 rows, so the second process's batch is empty.
-    printed = torchrun(2, EXAMPLES / "validate.py", "--data=mix")
     for name, lines in PARTS.items():
         documents = [torch.tensor([[*helpers.BYTES.encode(line), 1]]) for line in lines[:5]]
         count = sum(each.shape[1] - 1 for each in documents)
         total = sum(model(d, labels=d).loss.item() * (d.shape[1] - 1) for d in documents)
         loss = re.search(rf"{name}: loss (\S+) on {count} tokens", printed)[1]
         assert float(loss) == pytest.approx(total / count, abs=1e-3)
-
-
-SPY = """
-import json, os, runpy, sys, transformers
-compute_loss = transformers.Trainer.compute_loss
-
-def noting(self, model, inputs, *args, **kwargs):
-    loss = compute_loss(self, model, inputs, *args, **kwargs)
-    assert loss.isfinite() and not self.model.config.use_cache
-    with open(f"seen{{os.environ['RANK']}}", "a") as file:
-        print(json.dumps(inputs["labels"][inputs["labels"] >= 0].tolist()), file=file)
-    return loss
-
-transformers.Trainer.compute_loss = noting
-sys.path.append({folder!r})
-runpy.run_path({folder!r} + "/finetune.py")
-"""
 
 
 def test_the_trainer_example_sees_each_conversation_once(tool):
@@ -133,8 +138,7 @@ def test_the_trainer_example_sees_each_conversation_once(tool):
         f"Task.vocabulary = {name!r}",
     ]
     tool(f"--gin_file={helpers.write('my.gin', statements)}")
-    spy = helpers.write("spy.py", SPY.format(folder=str(EXAMPLES)))
-    torchrun(2, spy, "--data=c", f"--vocabulary={name}")
+    torchrun(f"2 finetune.py --data=c --vocabulary={name}")
     lines = [line for rank in "01" for line in pathlib.Path("seen" + rank).read_text().splitlines()]
     labels = [label for line in lines for label in json.loads(line)]
     answers = transformers.AutoTokenizer.from_pretrained(name).decode(labels).split("<|im_end|>")

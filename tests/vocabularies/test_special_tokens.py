@@ -163,7 +163,7 @@ def test_a_hub_that_cannot_be_asked_is_not_a_model_without_a_config():
         environment = {"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1", "HF_ENDPOINT": endpoint}
         out, _ = helpers.python(helpers.write_code("ask.py", code), env=environment)
         server.shutdown()
-    assert out.startswith("The BOS and EOS of the vocabulary 'a/b'")
+    assert out.startswith("The BOS and EOS of 'a/b'")
     assert out.endswith("\n0\n")
 
 
