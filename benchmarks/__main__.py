@@ -1,4 +1,4 @@
-"""Builds the inputs once, and runs the named benchmarks, or all."""
+"""Builds the inputs once, and runs the named benchmarks, or the usual ones."""
 
 import argparse
 import importlib
@@ -8,36 +8,19 @@ import sys
 
 from benchmarks import harness
 
-NAMES = (
-    "command",
-    "throughput",
-    "formats",
-    "appending",
-    "cleaning",
-    "chats",
-    "loading",
-    "hosts",
-    "peers",
-    "examples",
-    "steps",
-    "memory",
-    "mixing",
-)
+USUAL = ("building", "cleaning", "chats", "hosts", "command", "loading")
+LARGE = ("scaling",)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument(
-    "folder", type=pathlib.Path, help="for corpora and caches; `memory` needs 20 GB, the others 5"
-)
-parser.add_argument("names", nargs="*", help=f"some of {', '.join(NAMES)}")
+parser.add_argument("folder", type=pathlib.Path, help="for 10 GB of corpora, caches and peers")
+parser.add_argument("names", nargs="*", help=f"some of {', '.join(USUAL + LARGE)}")
 arguments = parser.parse_args()
 os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parent.parent.resolve())
 arguments.folder.mkdir(parents=True, exist_ok=True)
 os.chdir(arguments.folder)
 # In a process of its own, because a child's peak memory starts at its parent's.
 harness.command("-c", "from benchmarks import inputs; inputs.prepare()")
-# Importing these definitions needs the inputs.
-harness.command("-c", "from benchmarks import sources; sources.prepare()")
-for name in arguments.names or NAMES:
+for name in arguments.names or USUAL:
     print(f"\n## {name}", flush=True)
     try:
         importlib.import_module(f"benchmarks.{name}").run()

@@ -52,7 +52,7 @@ def with_trl(path: str):
     tokenizer = transformers.AutoTokenizer.from_pretrained(inputs.SMOL)
     tokenizer.chat_template = _MARKED
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(len(tokenizer), num_hidden_layers=1, **sizes)
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
     model = transformers.LlamaForCausalLM(config)
     settings = trl.SFTConfig(
         "trl_output",
@@ -74,11 +74,18 @@ def with_trl(path: str):
     return seconds, [pc.sum(pc.not_equal(labels, -100)).as_py(), None]
 
 
+def _as_many_labels(ours: list[float], theirs: list[float]) -> bool:
+    """Of the few long conversations we drop whole turns, and TRL cuts within one."""
+    return 0.995 < ours[0] / theirs[0] <= 1
+
+
 def run() -> None:
-    path = inputs.chats()
+    path = inputs.CHATS
     theirs = harness.call(with_trl, path, python=harness.environment("trl", *inputs.TRL))
     timing = harness.best(lambda: harness.call(ours, path), 2)
-    harness.compare("chats to packed batches", timing, "TRL", theirs, lambda a, b: a[0] == b[0])
+    harness.compare("chats to packed batches", timing, "TRL", theirs, _as_many_labels)
     print(f"Rows are {timing.result[1]:.2%} full.")
-    older = harness.call(ours, path, python=harness.with_older_tokenizers())
-    harness.compare("the same on tokenizers 0.23", older, "TRL", theirs, lambda a, b: a[0] == b[0])
+    older = harness.call(
+        ours, path, python=harness.beside_ours("older_tokenizers", "tokenizers==0.23.*")
+    )
+    harness.compare("the same on tokenizers 0.23", older, "TRL", theirs, _as_many_labels)

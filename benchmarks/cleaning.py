@@ -1,6 +1,5 @@
 """What each way to clean web-like JSON Lines adds to a build with GPT-2, imports apart."""
 
-import glob
 import json
 import pathlib
 import re
@@ -38,7 +37,13 @@ def define(case: str) -> None:
         "decontaminate": [preprocessors.decontaminate(["quiz"])],
     }[case]
     tasks.register(
-        tasks.Task("web", tasks.JsonLines(inputs.web()), vocabulary=inputs.GPT2, prepare=prepare),
+        tasks.Task(
+            "web",
+            tasks.JsonLines(inputs.WEB),
+            vocabulary=inputs.GPT2,
+            prepare=prepare,
+            keep_text=False,
+        ),
         tasks.Task("quiz", tasks.Text({"test": "quiz.txt"}), vocabulary="bytes"),
     )
 
@@ -61,14 +66,7 @@ def build(case: str, *flags: str) -> tuple[float, int]:
     ]
 
 
-def _texts(paths: list[str]):
-    for path in paths:
-        yield from (
-            json.loads(line)["text"] for line in pathlib.Path(path).read_bytes().splitlines()
-        )
-
-
-def decontaminate_with_datatrove(paths: list[str]):
+def decontaminate_with_datatrove():
     """Its filter alone, on one core, with an index made as its own indexer makes it."""
     import numpy as np
     from datatrove.data import Document
@@ -85,13 +83,12 @@ def decontaminate_with_datatrove(paths: list[str]):
     hashes = [hash_of(" ".join(run)) for words in split for run in ngrams(words, 13)]
     pathlib.Path("quiz_index").mkdir(exist_ok=True)
     np.array(hashes, config.hash_config.np_descr).tofile("quiz_index/quiz.index.hashes")
-    documents = [Document(text, str(number)) for number, text in enumerate(_texts(paths))]
+    documents = [Document(text, str(number)) for number, text in enumerate(inputs.web_texts())]
     return harness.timed(lambda: sum(1 for _ in step.run(iter(documents))), 1)
 
 
 def run() -> None:
-    paths = sorted(glob.glob(inputs.web()))
-    texts = list(_texts(paths))
+    texts = list(inputs.web_texts())
     entries = pathlib.Path("corpus/gcide_one/train.txt").read_text().split("\n")
     questions = [entry for entry in entries if len(entry) > 200][::20][:_QUESTIONS]
     pathlib.Path("quiz.txt").write_text("\n".join(each[:200] for each in questions))
@@ -108,8 +105,10 @@ def run() -> None:
     all_cores, one = (harness.call(build, "slow", *flags) for flags in ([], ["--workers=1"]))
     harness.compare(f"a slow filter on {harness.CORES} cores", all_cores, "on one", one)
     python = harness.environment("datatrove", *inputs.DATATROVE)
-    theirs = harness.call(decontaminate_with_datatrove, paths, python=python)
+    theirs = harness.call(decontaminate_with_datatrove, python=python)
     theirs.seconds /= harness.CORES  # As if it scaled perfectly.
     ours = harness.call(build, "decontaminate")
     harness.compare("a whole build that decontaminates", ours, "datatrove", theirs, None)
+    ours.seconds -= plain.seconds
+    harness.compare("what decontaminating adds to it", ours, "datatrove", theirs, None)
     print(f"Of {len(texts):,} documents we keep {ours.result:,}, and datatrove {theirs.result:,}.")

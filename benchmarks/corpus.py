@@ -8,7 +8,6 @@
     handbook/LANG.txt       paragraphs of The Debian Administrator's Handbook, a file
                             per translation; untranslated paragraphs are left out, so
                             the sizes are skewed as in a real multilingual corpus
-    pairs/train.tsv         headword, tab, definition (GCIDE)
 
 The text keeps its authors' licences: use it for measuring, and keep it out of the project.
 """
@@ -66,7 +65,6 @@ def main(out: Path) -> None:
         write_sharded(
             out / "books", [" ".join(entries[i : i + 75]) for i in range(0, len(entries), 75)]
         )
-        write(out / "pairs/train.tsv", [e.replace(" ", "\t", 1) for e in entries if " " in e])
 
         books = root / "usr/share/doc/debian-handbook/html"
         english = set(paragraphs(books / "en-US"))

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 CORES = len(os.sched_getaffinity(0))
-FAILURES: list[str] = []  # One of them does not end an hour's run.
+FAILURES: list[str] = []  # One of them does not end the run.
 
 
 @dataclasses.dataclass
@@ -36,11 +36,11 @@ def environment(name: str, *packages: str) -> str:
     return python
 
 
-def with_older_tokenizers() -> str:
-    """The Python of an environment that is ours, but for the `tokenizers` of transformers."""
-    python = environment("older_tokenizers", "tokenizers==0.23.*")
-    (packages,) = pathlib.Path(python).parent.parent.glob("lib/*/site-packages")
-    (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))
+def beside_ours(name: str, *packages: str) -> str:
+    """The Python of an environment that has these packages, and takes all others from ours."""
+    python = environment(name, "--no-deps", *packages)
+    (folder,) = pathlib.Path(python).parent.parent.glob("lib/*/site-packages")
+    (folder / "ours.pth").write_text(sysconfig.get_path("purelib"))
     return python
 
 
@@ -96,35 +96,16 @@ def best(measure: Callable[[], Timing], times: int) -> Timing:
     return min((measure() for _ in range(times)), key=lambda timing: timing.seconds)
 
 
-def in_turns(
-    ours: Callable[[], Timing], theirs: Callable[[], Timing], patience: float = 8
-) -> list[Timing]:
-    """Each side's best. If theirs takes under `patience` seconds both run again,
-    because a machine's speed drifts.
-    """
-    rounds = [(ours(), theirs())]
-    if rounds[0][1].seconds < patience:
-        rounds.append((ours(), theirs()))
-    return best_of_each(rounds)
-
-
-def best_of_each(rounds: list[tuple[Timing, Timing]]) -> list[Timing]:
+def in_turns(*sides: Callable[[], Timing], times: int = 2) -> list[Timing]:
+    """Each side's best. They take turns, because a machine's speed drifts."""
+    rounds = [[side() for side in sides] for _ in range(times)]
     return [min(side, key=lambda timing: timing.seconds) for side in zip(*rounds, strict=True)]
-
-
-def both_ways(function: Callable[..., Any], *arguments: Any) -> list[Timing]:
-    """Calls a function whose last argument is "ours" or "seqio"."""
-    return in_turns(
-        lambda: call(function, *arguments, "ours"), lambda: call(function, *arguments, "seqio")
-    )
 
 
 def compare(
     label: str, ours: Timing, peer: str, theirs: Timing, agree: Callable | None = operator.eq
 ) -> None:
-    """`agree` tells from the results whether both came to the same tokens;
-    None where they do different jobs.
-    """
+    """`agree` tells from the results whether both did the same job; None if they do others."""
     if agree and not agree(ours.result, theirs.result):
         FAILURES.append(f"{label}: we came to {ours.result}, and {peer} to {theirs.result}.")
         print(FAILURES[-1], flush=True)

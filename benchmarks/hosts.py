@@ -11,7 +11,7 @@ LENGTH, ROWS_PER_HOST = 2048, 32
 _TOKENS = "web_tokens"
 
 
-def _loader(hosts: int = 1, converter: bool = True):
+def _loader(hosts: int = 1, converter: str | None = "LM"):
     harness.import_library()
     import seqio
 
@@ -22,7 +22,7 @@ def _loader(hosts: int = 1, converter: bool = True):
     return tasks.Loader(
         "web",
         {"targets": LENGTH},
-        seqio.LMFeatureConverter() if converter else None,
+        {"LM": seqio.LMFeatureConverter(), "CausalLM": tasks.CausalLM(), None: None}[converter],
         use_cached=True,
         shuffle=True,
         num_epochs=1,
@@ -31,18 +31,18 @@ def _loader(hosts: int = 1, converter: bool = True):
     )
 
 
-def read(hosts: int, skips: bool = False):
+def read(hosts: int, skips: bool = False, converter: str = "LM"):
     """The result is the pass's processor seconds, bytes read, and share of places with a token."""
     import psutil
 
     passes = []
     for _ in range(6):
-        loader, rows = _loader(hosts), 0
+        loader, rows = _loader(hosts, converter), 0
         before = time.perf_counter(), time.process_time(), psutil.Process().io_counters().read_chars
         if skips:
             loader.skip(10**9)
         for batch in loader:
-            rows += len(batch["decoder_target_tokens"]) * hosts
+            rows += len(next(iter(batch.values()))) * hosts
         after = time.perf_counter(), time.process_time(), psutil.Process().io_counters().read_chars
         passes.append(np.subtract(after, before))
     seconds, processor, size = np.min(passes, axis=0)
@@ -53,7 +53,7 @@ def write_tokens():
     """The same tokens as datatrove stores them: end to end, in two bytes each."""
     pathlib.Path(_TOKENS).mkdir(exist_ok=True)
     with open(f"{_TOKENS}/0.ds", "wb") as file:
-        for batch in _loader(converter=False):
+        for batch in _loader(converter=None):
             is_token = np.arange(LENGTH) < batch["targets_lengths"][:, None]
             file.write(batch["targets"][is_token].astype(np.uint16).tobytes())
     return 0, None
@@ -71,15 +71,18 @@ def read_with_datatrove():
 
 
 def run() -> None:
-    statements = ["web/Task.source = @JsonLines()", f"web/JsonLines.files = {inputs.web()!r}"]
-    statements.append(f"web/Task.vocabulary = {inputs.GPT2!r}")
+    statements = ["web/Task.source = @JsonLines()", f"web/JsonLines.files = {inputs.WEB!r}"]
+    statements += [f"web/Task.vocabulary = {inputs.GPT2!r}", "web/Task.keep_text = False"]
     pathlib.Path("web.gin").write_text("\n".join(statements))
     harness.command("-m", "cache_tool", "--gin_file=web.gin", "--output_cache_dir=web_cache")
     harness.call(write_tokens)
     python = harness.environment("datatrove", *inputs.DATATROVE)
-    one, theirs = harness.in_turns(
-        lambda: harness.call(read, 1), lambda: harness.call(read_with_datatrove, python=python)
+    one, causal, theirs = harness.in_turns(
+        lambda: harness.call(read, 1),
+        lambda: harness.call(read, 1, False, "CausalLM"),
+        lambda: harness.call(read_with_datatrove, python=python),
     )
+    harness.compare("web, CausalLM", causal, "seqio's LM", one, None)
     harness.compare("web, packed rows", one, "datatrove", theirs, None)
     harness.compare("web, skipped", harness.call(read, 1, True), "read", one, None)
     processor, size, fill = one.result

@@ -1,131 +1,126 @@
-"""One pass over the same cache, through each way of reading it.
-
-Results are the count and the sum of real tokens.
-"""
+"""One pass over the same cache, against seqio and Grain. Results count and sum the real tokens."""
 
 import functools
+import importlib.util
+import pathlib
+import sys
+import types
 
 import numpy as np
 
 from benchmarks import harness
 
-BATCH = 32
-CASES = ("gcide", "books", "pairs", "handbook", "tiny", "cjk", "short", "long", "floats", "many")
-ONE_PASS = {"use_cached": True, "shuffle": True, "num_epochs": 1, "seed": 0}
-_LENGTHS = {"books": 8192, "long": 131_072, "cjk": 1024, "floats": 128}
+_BATCH = 32
+_ONE_PASS = {"use_cached": True, "shuffle": True, "num_epochs": 1, "seed": 0}
+_LENGTHS = {"gcide": {"targets": 512}, "books": {"targets": 8192}}
 _IDS = {"inputs", "targets", "encoder_input_tokens", "decoder_target_tokens"}
 
 
-def build() -> None:
-    harness.command(
-        "-m",
-        "cache_tool",
-        "--module_import=benchmarks.definitions",
-        "--output_cache_dir=loading_cache",
-    )
-
-
-def setup(case: str):
-    """The case's plain task or mixture, its lengths, and its converter's class."""
+def _task(case: str):
     harness.import_library()
     import seqio
-    import tensorflow as tf
 
     import benchmarks.definitions  # noqa: F401
 
     seqio.add_global_cache_dirs(["loading_cache"])
-    provider = seqio.get_mixture_or_task(case)
-    if case == "pairs":
-        return provider, {"inputs": 64, "targets": 512}, seqio.EncDecFeatureConverter
-    if isinstance(provider, seqio.Mixture):
-        # So that seqio's pass, like ours, holds every example.
-        sample = functools.partial(
-            tf.data.Dataset.sample_from_datasets, stop_on_empty_dataset=False
-        )
-        whole = seqio.Mixture("whole", provider.tasks, seqio.mixing_rate_num_examples, sample)
-        provider.get_dataset = whole.get_dataset
-    return (
-        provider,
-        {"targets": _LENGTHS.get(case, 512)},
-        None if case == "floats" else seqio.LMFeatureConverter,
-    )
+    return seqio.get_mixture_or_task(case)
 
 
-def tally(batches) -> tuple[int, int]:
-    count = total = 0
-    for batch in batches:
-        for name in _IDS.intersection(batch):
-            count += int(np.count_nonzero(batch[name]))
-            total += int(batch[name].view(f"i{batch[name].itemsize}").sum())
-    return count, total
+def _tally(batches) -> tuple[int, int]:
+    arrays = (batch[name] for batch in batches for name in _IDS.intersection(batch))
+    return tuple(np.sum([(np.count_nonzero(each), each.sum()) for each in arrays], 0).tolist())
 
 
-def batches(provider, lengths, converter, way: str, **changes) -> tuple[int, int]:
+def _batches(task, lengths, converter, is_ours: bool) -> tuple[int, int]:
     import seqio
 
     import tasks
 
-    options = {**ONE_PASS, **changes}
-    if way == "seqio":
-        dataset = (
-            seqio.get_dataset(provider, lengths, converter(), **options)
-            if converter
-            else provider.get_dataset(lengths, **options)
+    if is_ours:
+        return _tally(tasks.Loader(task, lengths, converter, batch_size=_BATCH, **_ONE_PASS))
+    dataset = seqio.get_dataset(task, lengths, converter, **_ONE_PASS)
+    return _tally(dataset.batch(_BATCH).prefetch(2).as_numpy_iterator())
+
+
+def packed(case: str, is_ours: bool):
+    task = _task(case)
+    import seqio
+
+    converter = seqio.LMFeatureConverter()
+    return harness.timed(functools.partial(_batches, task, _LENGTHS[case], converter, is_ours))
+
+
+def examples(case: str, is_ours: bool):
+    task = _task(case)
+    import tasks
+
+    if is_ours:
+        task = tasks.Task(task.name, task.source, task.output_features, task.preprocessors)
+    read = functools.partial(task.get_dataset, _LENGTHS[case], **_ONE_PASS)
+    return harness.timed(lambda: _tally(read().as_numpy_iterator()))
+
+
+def packed_with_grain(case: str):
+    """Grain gets the tokens in memory, shuffled, and only packs and batches them."""
+    task = _task(case)
+    import grain
+
+    import tasks
+
+    rows = tasks.Loader(task, _LENGTHS[case], **_ONE_PASS)
+    finished = [{"targets": row["targets"][: row["targets_lengths"]].copy()} for row in rows]
+
+    def work(bins: int):
+        options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        source = grain.MapDataset.source(finished).to_iter_dataset(options)
+        packer = grain.experimental.FirstFitPackIterDataset(
+            source, length_struct=_LENGTHS[case], num_packing_bins=bins
         )
-        found = dataset.batch(BATCH).prefetch(2).as_numpy_iterator()
-    else:
-        loader = tasks.Loader(
-            provider, lengths, converter and converter(), batch_size=BATCH, **options
-        )
-        found = loader.as_dataset().as_numpy_iterator() if way == "as_dataset" else loader
-    return tally(found)
+        return _tally(packer.batch(_BATCH))
+
+    return min(harness.timed(functools.partial(work, bins)) for bins in (128, 1024))
 
 
-def read_batches(case: str, way: str):
-    return harness.timed(functools.partial(batches, *setup(case), way))
-
-
-def as_ours(provider):
+def span_corruption(step_is_ours: bool, reader_is_ours: bool):
+    task = _task("gcide")
     import seqio
 
     import tasks
 
-    if isinstance(provider, seqio.Task):
-        return tasks.Task(
-            provider.name, provider.source, provider.output_features, provider.preprocessors
-        )
-    return tasks.Mixture(provider.name, list(map(as_ours, provider.tasks)), tasks.rates.Examples())
-
-
-def with_own_step(task, kind: str):
-    """The task with a "map" or a "filter" after its cache."""
-    import seqio
-    import tensorflow as tf
-
-    steps = {
-        "map": [seqio.map_over_dataset(lambda x: {"targets": x["targets"][::-1]})],
-        "filter": [lambda dataset: dataset.filter(lambda x: tf.size(x["targets"]) > 9)],
-    }
-    return task.replace(
-        preprocessors=[*task.preprocessors[:3], *steps[kind], *task.preprocessors[3:]]
+    step = tasks.preprocessors.span_corruption if step_is_ours else _span_corruption_of_t5()
+    task = task.replace(
+        preprocessors=[*task.preprocessors[:3], step, task.preprocessors[3]],
+        output_features=dict.fromkeys(["inputs", "targets"], task.output_features["targets"]),
     )
+    lengths, converter = {"inputs": 512, "targets": 114}, seqio.EncDecFeatureConverter(pack=False)
+    return harness.timed(functools.partial(_batches, task, lengths, converter, reader_is_ours))
 
 
-def read_examples(case: str, way: str):
-    provider, lengths, _ = setup(case)
-    provider = provider if way == "seqio" else as_ours(provider)
-    return harness.timed(
-        lambda: tally(provider.get_dataset(lengths, **ONE_PASS).as_numpy_iterator())
-    )
+def _span_corruption_of_t5():
+    """From its file alone, since the whole package imports much that is not installed."""
+    sys.modules.setdefault("babel", types.ModuleType("babel"))
+    folder = pathlib.Path(importlib.util.find_spec("t5").origin).parent
+    spec = importlib.util.spec_from_file_location("t5_steps", folder / "data/preprocessors.py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.span_corruption
 
 
 def run() -> None:
-    build()
-    for case in CASES:
-        ours, theirs = (harness.call(read_batches, case, way) for way in ("Loader", "seqio"))
-        harness.compare(f"{case}, Loader", ours, "seqio", theirs)
-        harness.compare(
-            f"{case}, as_dataset", harness.call(read_batches, case, "as_dataset"), "seqio", theirs
-        )
-        ours, theirs = harness.both_ways(read_examples, case)
-        harness.compare(f"{case}, get_dataset", ours, "seqio", theirs)
+    flags = "--module_import=benchmarks.definitions", "--output_cache_dir=loading_cache"
+    harness.command("-m", "cache_tool", *flags)
+    for case in _LENGTHS:
+        for label, function in (("get_dataset", examples), ("packed batches", packed)):
+            ours, theirs = (harness.call(function, case, is_ours) for is_ours in (True, False))
+            harness.compare(f"{case}, {label}", ours, "seqio", theirs)
+        harness.compare(f"{case}, {label}", ours, "Grain", harness.call(packed_with_grain, case))
+    python = harness.beside_ours("t5", "t5==0.9.4")
+    theirs = harness.call(span_corruption, False, False, python=python)
+    for label, is_ours in (("T5's span_corruption", False), ("our span_corruption", True)):
+        timing = harness.call(span_corruption, is_ours, True, python=python)
+        harness.compare(f"{label} in a Loader", timing, "T5's in seqio", theirs, _as_many)
+
+
+def _as_many(ours: list[int], theirs: list[int]) -> bool:
+    """The noise is random, and T5's step cuts its windows elsewhere."""
+    return abs(ours[0] / theirs[0] - 1) < 0.01

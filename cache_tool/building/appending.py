@@ -74,7 +74,8 @@ def _missing(inspection: Inspection, build: Build, split: str) -> list[str]:
     if not (has_same_globs and recorded["globs"][split]):
         return []
     difference = here.difference(recorded, split, inspection.hashes)
-    renamed = {inspection.hashes.content(file)[1] for file in difference.added}
+    added = difference.added if difference.missing else []
+    renamed = {inspection.hashes.content(file)[1] for file in added}
     return [path for path, _, whole, _ in difference.missing if whole not in renamed]
 
 

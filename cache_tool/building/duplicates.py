@@ -110,7 +110,7 @@ def stages(
     lanes = yield from _in_few_lanes(lanes, f"{work}-by-hash")
     jobs = _copies_jobs(lanes, work, layout.segment_folder(workspace.task_folder, id))
     yield Stage("finding copies", list(jobs))
-    copies, firsts = zip(*(job.result() for job in jobs), strict=True)
+    copies, firsts = zip(*Job.results(jobs), strict=True)
     lanes = yield from _in_few_lanes([[Run(*run)] for run in copies if run], f"{work}-by-spool")
     kept = [[os.path.basename(path), *rest] for path, *rest in filter(None, firsts)]
     return lanes, Hashes(id, kept)
@@ -122,7 +122,7 @@ def _in_few_lanes(lanes: list[Lane], folder: str) -> Generator[Stage, None, list
     while len(lanes) > pass_two.FAN_IN:
         jobs = pass_two.merge_jobs(lanes, f"{folder}-{next(levels)}")
         yield Stage("merging", [job for lane in jobs for job in lane])
-        lanes = [[Run(*run) for job in lane if (run := job.result())] for lane in jobs]
+        lanes = [[Run(*run) for run in Job.results(lane) if run] for lane in jobs]
     return lanes
 
 

@@ -1,8 +1,7 @@
-"""A job is a piece of work that leaves its result in a file, so that any process can do it,
-once or twice.
-"""
+"""A job is a piece of work that leaves its result in a file, so any process can do it, or two."""
 
 import abc
+import concurrent.futures
 import dataclasses
 import functools
 import json
@@ -11,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tasks.cache import storage
+
+_READS_AT_A_TIME = 32
 
 # Something to call on any thread, and how much of the job's size it accounts for.
 Part = tuple[Callable[[], Any], int]
@@ -53,9 +54,13 @@ class Job(abc.ABC):
         listing = functools.cache(storage.sizes_in)
         return [job for job in jobs if job.result_name not in listing(os.path.dirname(job.path))]
 
-    def result(self) -> Any:
-        """What `finish` recorded."""
-        return storage.read_json(self.path + ".json")
+    @staticmethod
+    def results(jobs: Sequence["Job"]) -> Iterator[Any]:
+        """What `finish` recorded for each. Several are asked for at a time, as a bucket needs."""
+        paths = [job.path + ".json" for job in jobs]
+        with concurrent.futures.ThreadPoolExecutor(_READS_AT_A_TIME) as pool:
+            for start in range(0, len(paths), 8 * _READS_AT_A_TIME):
+                yield from pool.map(storage.read_json, paths[start : start + 8 * _READS_AT_A_TIME])
 
 
 @dataclasses.dataclass(frozen=True)

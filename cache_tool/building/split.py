@@ -16,7 +16,7 @@ from cache_tool.building import duplicates, pass_one, pass_two, runs
 from cache_tool.building.duplicates import Spool
 from cache_tool.building.failures import locating_errors
 from cache_tool.building.findings import Findings, dropped_from_json
-from cache_tool.building.jobs import Stage
+from cache_tool.building.jobs import Job, Stage
 from cache_tool.building.observing import Observations
 from cache_tool.building.pass_one import UnitJob
 from cache_tool.building.runs import Run
@@ -43,7 +43,7 @@ class Options:
     min_shards: int
     max_shards: int
     # Changes whenever units or temporary files do, so that no release resumes another's work.
-    work_version: int = 4
+    work_version: int = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,8 +216,7 @@ class SplitBuild:
         found: list[Run] = []
         spools: list[tuple[UnitJob, Spool]] = []
         with locating_errors(self._task.name, self._split):
-            for job in jobs:
-                result = job.result()
+            for job, result in zip(jobs, Job.results(jobs), strict=True):
                 findings.add(Findings.from_json(result["findings"]))
                 found += (Run(*run) for run in result["runs"])
                 spools += ((job, Spool(*spool)) for spool in result["spools"])
@@ -248,7 +247,7 @@ class SplitBuild:
         level = self._state["level"] + 1
         jobs = pass_two.merge_jobs(lanes, self._folder(level))
         yield Stage("merging", [job for lane in jobs for job in lane])
-        merged = [[run for job in lane if (run := job.result())] for lane in jobs]
+        merged = [list(filter(None, Job.results(lane))) for lane in jobs]
         self._save(range(level), level=level, lanes=merged)
 
     def _write_segment(self, lanes: list[pass_two.Lane]) -> Generator[Stage, None, None]:
@@ -285,8 +284,8 @@ class SplitBuild:
         ]
         yield Stage("writing shards", list(jobs))
         by_shard = [
-            np.array([(number, *block) for block in job.result()], index.BLOCK)
-            for number, job in enumerate(jobs)
+            np.array([(number, *block) for block in result], index.BLOCK)
+            for number, result in enumerate(Job.results(jobs))
         ]
         blocks = np.concatenate(by_shard)
         if (written := int(blocks["examples"].sum())) != (examples := tally.sums["examples"]):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from cache_tool.building import appending, choices, decontaminating, units
+from cache_tool.building import appending, choices, decontaminating, hashing, units
 from cache_tool.building.appending import Append
 from cache_tool.building.damage import damage
 from cache_tool.building.failures import locating_errors
@@ -52,15 +52,11 @@ class TaskBuild:
                     self._units[split] = units.cut(task, split, added, first) if added else []
         with inspection.observer.watching():
             choices.check_all_made(task)
-        here, content = inspection.here, inspection.hashes.content
+        here = inspection.here
         self._fingerprint: dict[str, Any] = {
             "definition": here.definition.record,
             "globs": {split: here.globs(split) for split in splits},
             "spelled_globs": {split: here.spelled_globs(split) for split in splits},
-            "files": {
-                split: [[here.portable(file.path), *content(file)] for file in found]
-                for split, found in self._files.items()
-            },
         }
         if any(map(python_steps.is_map, task.steps_before_cache)):
             self._fingerprint["text_hash"] = definition.text_hash(task)
@@ -71,6 +67,14 @@ class TaskBuild:
 
     def stages(self, workspace: Workspace) -> Generator[Stage, None, None]:
         """The workspace's lock must be held. `commit` comes after the last stage."""
+        here, hashes = self._inspection.here, self._inspection.hashes
+        all_files = [file for found in self._files.values() for file in found]
+        # Before any is read, so that a change at any time after that shows.
+        yield from hashing.stages(all_files, hashes, workspace.folder)
+        self._fingerprint["files"] = {
+            split: [[here.portable(file.path), *hashes.content(file)] for file in found]
+            for split, found in self._files.items()
+        }
         self._recorder = Recorder(self._inspection, self._files)
         # Runs hold paths, so work that was moved with its cache folder is not resumed.
         base = self.append and self.append.base.id

@@ -3,17 +3,23 @@
 Jobs pass their data through the cache folder.
 """
 
+import hashlib
+import os
 import pickle
 import sys
+import uuid
 from typing import Any
 
 from cache_tool.building.jobs import Job
 from cache_tool.engines import worker
 from cache_tool.setup import Setup
+from tasks.cache import storage
 from tasks.errors import TaskcacheError
 
 # Beam's own default would download a runner.
 _LOCAL_RUNNER = "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+# Runners limit a pipeline's size. So the jobs are in a file, and it names this many parts at most.
+_MOST_BUNDLES = 20_000
 
 
 class BeamEngine:
@@ -33,16 +39,23 @@ class BeamEngine:
         self._options = [option for option in options if option.lower() != "--runner=directrunner"]
         if not any(option.startswith("--runner") for option in self._options):
             self._options.append(_LOCAL_RUNNER)
+        given = " ".join(self._options).lower()
+        if "daskrunner" in given and "partition" not in given:
+            self._options.append("--dask_partition_size=1")  # Else one worker gets 128 at a time.
 
     def run(self, label: str, jobs: list[Job], done_bytes: int) -> None:
         """Returns when all jobs are done."""
         beam = self._beam
         print(f"{label}: {len(jobs):,} jobs on Beam", file=sys.stderr)
-        with beam.Pipeline(
-            options=beam.options.pipeline_options.PipelineOptions(self._options)
-        ) as pipeline:
-            pickled = pipeline | beam.Create([pickle.dumps(job) for job in jobs]) | beam.Reshuffle()
-            _ = pickled | beam.Map(worker.run, self._setup, self._definitions)
+        listing = os.path.join(os.path.dirname(jobs[0].path), f"{uuid.uuid4().hex}.jobs")
+        bundles = _write_bundles(listing, jobs)
+        options = beam.options.pipeline_options.PipelineOptions(self._options)
+        with beam.Pipeline(options=options) as pipeline:
+            spread = pipeline | beam.Create(bundles) | beam.Reshuffle()
+            _ = spread | beam.Map(worker.run_bundle, listing, self._setup, self._definitions)
+        if client := getattr(pipeline.result, "client", None):  # Dask's runner leaves it open.
+            client.close()
+        storage.remove(listing)
         if unfinished := Job.unfinished(jobs):
             raise TaskcacheError(
                 f"Beam has finished, but {unfinished[0].path}.json is not there."
@@ -51,3 +64,15 @@ class BeamEngine:
 
     def close(self) -> None:
         """Pipelines leave nothing running."""
+
+
+def _write_bundles(path: str, jobs: list[Job]) -> list[worker.Bundle]:
+    size = -(-len(jobs) // _MOST_BUNDLES)
+    bundles, start = [], 0
+    with storage.writing(path) as append:
+        for first in range(0, len(jobs), size):
+            data = pickle.dumps([pickle.dumps(job) for job in jobs[first : first + size]])
+            bundles.append((start, len(data), hashlib.sha256(data).digest()))
+            append(data)
+            start += len(data)
+    return bundles

@@ -3,6 +3,7 @@
 It imports no TensorFlow until it has a job.
 """
 
+import hashlib
 import multiprocessing.connection
 import os
 import pickle
@@ -11,6 +12,8 @@ import threading
 from typing import Any
 
 from cache_tool.setup import Setup
+
+Bundle = tuple[int, int, bytes]  # Its start in a file, its size, and its SHA-256.
 
 _observers: dict[tuple[str, str], Any] = {}  # By run and task.
 
@@ -28,6 +31,28 @@ def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> Any:
         _observers[key] = _checked_observer(loaded.task, definitions[loaded.task])
     with _observers[key].watching():
         return loaded() if isinstance(loaded, GroupPart) else loaded.run()
+
+
+def run_bundle(bundle: Bundle, path: str, setup: Setup, definitions: dict[str, Any]) -> None:
+    """Does the jobs in one part of a file."""
+    setup.apply()
+    import numpy as np
+
+    from tasks import TaskcacheError
+    from tasks.cache import storage
+
+    start, size, digest = bundle
+    try:
+        (data,) = storage.read_ranges(np.empty(size, np.uint8), [(path, start, size)])
+    except storage.MissingFileError:
+        raise TaskcacheError(
+            f"A worker cannot see {path}. All must see the cache folder under the same path."
+        ) from None
+    # Whoever can write to the cache folder must not be able to run code here.
+    if hashlib.sha256(data).digest() != digest:
+        raise TaskcacheError(f"{path} is not as the tool wrote it.")
+    for job in pickle.loads(data):
+        run(job, setup, definitions)
 
 
 def _checked_observer(name: str, expected: dict[str, Any]) -> Any:

@@ -5,8 +5,6 @@ as tokenizing, and holds the GIL. Both formats are only length-prefixed bytes, s
 prefix is made for all examples at once, and Arrow joins the parts.
 """
 
-import functools
-
 import google_crc32c
 import numpy as np
 import pyarrow as pa
@@ -15,9 +13,6 @@ from tasks.cache import features
 from tasks.cache.features import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
-from tasks.core.ranges import offsets_of
-
-_TABLE_BITS = 18
 
 # A message for each example, as parts to be joined: the same bytes for all, or a column.
 _Parts = list[bytes | pa.Array]
@@ -52,12 +47,11 @@ def _entry(key: str, values: pa.Array, bounds: np.ndarray) -> _Parts:
         floats = values.to_numpy().astype("<f4", copy=False)
         feature = _field(FLOAT_LIST, _field(1, [chunks.from_text_bytes(floats, bounds * 4)]))
     else:
-        varints = _varints(values.to_numpy(zero_copy_only=False))
-        feature = _field(INT64_LIST, _field(1, [chunks.grouped(varints, bounds)]))
+        varints = _varints(values.to_numpy(zero_copy_only=False), bounds)
+        feature = _field(INT64_LIST, _field(1, [varints]))
     name = key.encode()
-    return _field(
-        1, [_tag(1) + _varints(np.array([len(name)]))[0].as_py() + name, *_field(2, feature)]
-    )
+    size = _each_varint(np.array([len(name)]))[0].as_py()
+    return _field(1, [_tag(1) + size + name, *_field(2, feature)])
 
 
 def _tag(number: int) -> bytes:
@@ -70,49 +64,18 @@ def _field(number: int, parts: _Parts) -> _Parts:
         len(part) if isinstance(part, bytes) else np.diff(chunks.text_bytes(part)[1])
         for part in parts
     )
-    return [_tag(number), _varints(np.asarray(sizes)), *parts]
+    return [_tag(number), _each_varint(np.asarray(sizes)), *parts]
 
 
-def _varints(values: np.ndarray) -> pa.Array:
-    if (
-        values.dtype == bool
-        or not len(values)
-        or values.min() < 0
-        or values.max() >= 1 << _TABLE_BITS
-    ):
-        return _any_varints(values)
-    # Token ids. Each is written as a whole word, whose unused end the next one overwrites.
-    words = _small_varints().take(values)
-    offsets = offsets_of(words.view(np.uint8)[3::4])
-    data = np.empty(offsets[-1] + 3, np.uint8)
-    np.ndarray(offsets[-1], "<u4", data, strides=1)[offsets[:-1]] = words
-    return chunks.from_text_bytes(data, offsets)
+def _each_varint(values: np.ndarray) -> pa.Array:
+    return _varints(values, np.arange(len(values) + 1))
 
 
-@functools.cache
-def _small_varints() -> np.ndarray:
-    """For each small number, a word of its bytes, with their count in the last."""
-    numbers = np.arange(1 << _TABLE_BITS, dtype="<u4")
-    digits = numbers & 0x7F | (numbers << 1) & 0x7F00 | (numbers << 2) & 0x7F0000
-    return (
-        digits
-        + np.uint32(1 << 24)
-        + (numbers >> 7 > 0) * np.uint32(0x1000080)
-        + (numbers >> 14 > 0) * np.uint32(0x1008000)
-    )
+def _varints(values: np.ndarray, bounds: np.ndarray) -> pa.Array:
+    """A string for the values between each pair of bounds."""
+    from tasks.cache import varints
 
-
-def _any_varints(values: np.ndarray) -> pa.Array:
-    """Seven bits to a byte, low bits first, with the top bit set on all but the last byte."""
-    unsigned = values.astype(np.int64).view(np.uint64)
-    width = max(1, -(-int(unsigned.max(initial=0)).bit_length() // 7))
-    digits = np.empty((len(values), width), np.uint8)
-    used = np.ones((len(values), width), bool)
-    for place in range(width):
-        rest = unsigned >> np.uint64(7 * place)
-        digits[:, place] = (rest & np.uint64(0x7F)) | (rest > 0x7F) * np.uint64(0x80)
-        used[:, place] = (rest > 0) | (place == 0)
-    return chunks.from_text_bytes(digits[used], offsets_of(used.sum(axis=1)))
+    return chunks.from_text_bytes(*varints.encoded(values, bounds))
 
 
 def _framed(messages: pa.Array) -> pa.Array:

@@ -43,16 +43,15 @@ class Tally:
 
     def to_json(self) -> dict[str, Any]:
         """The tally as JSON."""
-        return {
-            **vars(self),
-            "lengths": {name: sorted(counts.items()) for name, counts in self.lengths.items()},
-        }
+        lengths = {name: [[*counts], [*counts.values()]] for name, counts in self.lengths.items()}
+        return {**vars(self), "lengths": lengths}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Tally":
         """The reverse of `to_json`."""
         lengths = {
-            name: collections.Counter(dict(pairs)) for name, pairs in value["lengths"].items()
+            name: collections.Counter(dict(zip(*lists, strict=True)))
+            for name, lists in value["lengths"].items()
         }
         return cls(
             collections.Counter(value["sums"]),

@@ -15,7 +15,7 @@ from tasks.sources import conversations, lines, record_batches
 from tasks.sources.bad_rows import BadRowError, BadRows
 from tasks.sources.base import NumberedChunk, Piece
 from tasks.sources.files import File, Files, Path
-from tasks.sources.json_lines import JsonSource, Row, as_object, filled_lines, line_rows
+from tasks.sources.json_lines import JsonSource, Row, as_object, line_rows
 
 _TEXTS = pa.large_list(chunks.TEXT)
 _SCHEMA = pa.schema(
@@ -80,7 +80,7 @@ class Chat(JsonSource):
             yield from ((rows, 0) for rows in self._array_rows(piece, _DECODER))
             return
         for block in self._blocks(piece):
-            yield line_rows(block, filled_lines(block)), block.line_count
+            yield line_rows(block), block.line_count
 
     def _table_rows(self, piece: Piece) -> Iterator[tuple[list[Row], int]]:
         known = {self.column, *conversations.LISTS, *conversations.OTHER_KEYS}

@@ -1,6 +1,7 @@
 """Files of JSON objects."""
 
 import dataclasses
+import io
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -90,30 +91,31 @@ class JsonLines(JsonSource):
                 yield NumberedChunk(*self._one_by_one(items, bad_rows))
             return
         for block in self._blocks(piece):
-            rows = filled_lines(block)
-            if (cells := self._at_once(block.data, list(rows.values()))) is not None:
-                yield numbered(self._columns.chunk(cells), block, list(rows))
+            starts, indexes = _starts_of_lines(block.data)
+            if (cells := self._at_once(block.data, starts)) is not None:
+                yield numbered(self._columns.chunk(cells), block, indexes)
                 continue
-            chunk, numbers = self._one_by_one(line_rows(block, rows), bad_rows)
+            chunk, numbers = self._one_by_one(line_rows(block), bad_rows)
             yield NumberedChunk(chunk, numbers, block.line_count)
 
-    def _at_once(self, data: bytes, rows: list[bytes]) -> dict[str, pa.Array] | None:
+    def _at_once(self, data: bytes, starts: np.ndarray) -> dict[str, pa.Array] | None:
         """Arrow's parse, if every line is flawless and typed like the first."""
         try:
             names = [(name, self._columns.declared.get(name)) for name in self._columns.names]
-            kind = _type_of(json.loads(rows[0]), names)
+            kind = _type_of(json.loads(next(filter(bytes.strip, io.BytesIO(data)), b"")), names)
             options = pyarrow.json.ParseOptions(
                 explicit_schema=pa.schema(list(kind)), unexpected_field_behavior="ignore"
             )
             reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
             # Arrow crashes on some lines that are not objects.
-            if not all(row.startswith(b"{") for row in rows) or not lines.decodes(data):
+            are_objects = (np.frombuffer(data, np.uint8)[starts] == ord("{")).all()
+            if not are_objects or not lines.decodes(data):
                 return None
             table = pyarrow.json.read_json(pa.BufferReader(data), reading, options)
             cells = {name: follow_column(table, name) for name in self._columns.names}
             for column in cells.values():
                 column.validate(full=True)
-                if column.null_count or len(column) != len(rows):
+                if column.null_count or len(column) != len(starts):
                     return None
                 if (
                     pa.types.is_integer(column.type)
@@ -144,16 +146,17 @@ class JsonLines(JsonSource):
         return chunk, np.array(numbers, np.int64)
 
 
-def filled_lines(block: lines.Block) -> dict[int, bytes]:
-    """By index, the lines that are not blank."""
-    rows = enumerate(block.data.split(b"\n"))
-    return {index: row for index, row in rows if row and not row.isspace()}
+def _starts_of_lines(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the lines that are not empty, and their indexes."""
+    ends = np.append(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), len(data))
+    starts = np.append(0, ends[:-1] + 1)
+    return starts[starts < ends], np.flatnonzero(starts < ends)
 
 
-def line_rows(block: lines.Block, filled: dict[int, bytes]) -> list[Row]:
-    """The rows of a block's `filled_lines`."""
-    first = block.lines_before + 1
-    return [(block.place(index), first + index, row) for index, row in filled.items()]
+def line_rows(block: lines.Block) -> list[Row]:
+    """The lines that are not blank."""
+    first, rows = block.lines_before + 1, enumerate(block.data.split(b"\n"))
+    return [(block.place(n), first + n, row) for n, row in rows if row and not row.isspace()]
 
 
 def as_object(row: Any, decoder: json.JSONDecoder, encoding: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import IO
 
 import numpy as np
 
+from tasks.core import chunks
 from tasks.errors import TaskcacheError
 from tasks.sources import files
 from tasks.sources.files import File
@@ -81,10 +82,7 @@ def too_long(path: str, line: int | None = None) -> TaskcacheError:
 
 def decodes(data: bytes) -> bool:
     """Whether the bytes are UTF-8."""
-    try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
+    return data.isascii() or chunks.is_utf8(chunks.from_text_bytes(data, np.array([0, len(data)])))
 
 
 def undecodable(encoding: str) -> str:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tasks.cache import layout, storage
@@ -46,6 +46,15 @@ class FileHashes:
         """A file's `Entry`, without the path."""
         return [file.size, *self._hashes(file)]
 
+    def unknown(self, found: Iterable[File]) -> list[File]:
+        """Those that `content` would have to read."""
+        new = (file for file in dict.fromkeys(found) if _key(file) not in self.used)
+        return [file for file in new if not (file.changed and _key(file) in self._remembered)]
+
+    def take_in(self, file: File, hashes: list[str]) -> None:
+        """Keeps what `read_hashes` gave in another process."""
+        self.used[_key(file)] = hashes
+
     def differs(self, file: File, entry: Entry) -> bool:
         """Whether a file is not the one of this entry, as far as can be told within the bound."""
         _, size, whole, sample = entry
@@ -86,7 +95,7 @@ class FileHashes:
         if key not in self.used:
             # A filesystem that tells no time gives nothing to remember a hash by.
             known = self._remembered.get(key) if file.changed else None
-            self.used[key] = known or _read_hashes(file)
+            self.used[key] = known or read_hashes(file)
         return self.used[key]
 
 
@@ -106,7 +115,7 @@ def _location(key: str) -> str:
     return key[key.rfind(" ", 0, key.find("://")) + 1 :] if "://" in key else key.split(" ", 3)[-1]
 
 
-def _read_hashes(file: File) -> list[str]:
+def read_hashes(file: File) -> list[str]:
     """The hash of the whole and that of a sample, in one pass."""
     whole, sample = hashlib.sha256(), hashlib.sha256()
     starts = _sample_starts(file)
@@ -124,7 +133,7 @@ def sample_hash(file: File) -> str:
     """The hash of a small file, or of a few places in a large one."""
     starts = _sample_starts(file)
     if not starts:
-        return _read_hashes(file)[0]
+        return read_hashes(file)[0]
     digest = hashlib.sha256()
     with files.opened(file) as raw, files.explained(file.path):
         for start in starts:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from tasks.core import chunks
 
 _TEXTS_AS_ONE = 128
+_SHORT_BYTES = 1024  # Longer texts are quicker alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +54,9 @@ class Separator:
 
     def encode(self, texts: pa.Array, encode_each: Callable[[pa.Array], pa.Array]) -> pa.Array:
         """What `encode_each(texts)` gives."""
-        mark = self.text.encode()
-        if len(texts) >= _TEXTS_AS_ONE and mark not in chunks.text_bytes(texts)[0].tobytes():
+        mark, data = self.text.encode(), chunks.text_bytes(texts)[0]
+        are_short = len(texts) >= _TEXTS_AS_ONE and len(data) < _SHORT_BYTES * len(texts)
+        if are_short and mark not in data.tobytes():
             ended = chunks.joined([texts, mark])
             ids, _ = chunks.rows(
                 encode_each(chunks.grouped(ended, np.r_[: len(texts) : _TEXTS_AS_ONE, len(texts)]))
