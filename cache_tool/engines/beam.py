@@ -3,6 +3,7 @@
 Jobs pass their data through the cache folder.
 """
 
+import contextlib
 import hashlib
 import os
 import pickle
@@ -16,8 +17,10 @@ from cache_tool.setup import Setup
 from tasks.cache import storage
 from tasks.errors import TaskcacheError
 
-# Beam's own default would download a runner.
+# Beam's own default would download a runner, and it does not know Dask's by its short name.
 _LOCAL_RUNNER = "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+_DASK_RUNNER = "--runner=apache_beam.runners.dask.dask_runner.DaskRunner"
+_RUNNERS = {"--runner=directrunner": _LOCAL_RUNNER, "--runner=daskrunner": _DASK_RUNNER}
 # Runners limit a pipeline's size. So the jobs are in a file, and it names this many parts at most.
 _MOST_BUNDLES = 20_000
 
@@ -36,11 +39,10 @@ class BeamEngine:
                 "--pipeline_options needs Apache Beam. Install taskcache with its [beam] extra."
             ) from None
         self._beam, self._setup, self._definitions = apache_beam, setup, definitions
-        self._options = [option for option in options if option.lower() != "--runner=directrunner"]
+        self._options = [_RUNNERS.get(option.lower(), option) for option in options]
         if not any(option.startswith("--runner") for option in self._options):
             self._options.append(_LOCAL_RUNNER)
-        given = " ".join(self._options).lower()
-        if "daskrunner" in given and "partition" not in given:
+        if _DASK_RUNNER in self._options and "partition" not in " ".join(self._options):
             self._options.append("--dask_partition_size=1")  # Else one worker gets 128 at a time.
 
     def run(self, label: str, jobs: list[Job], done_bytes: int) -> None:
@@ -49,12 +51,14 @@ class BeamEngine:
         print(f"{label}: {len(jobs):,} jobs on Beam", file=sys.stderr)
         listing = os.path.join(os.path.dirname(jobs[0].path), f"{uuid.uuid4().hex}.jobs")
         bundles = _write_bundles(listing, jobs)
-        options = beam.options.pipeline_options.PipelineOptions(self._options)
-        with beam.Pipeline(options=options) as pipeline:
-            spread = pipeline | beam.Create(bundles) | beam.Reshuffle()
-            _ = spread | beam.Map(worker.run_bundle, listing, self._setup, self._definitions)
-        if client := getattr(pipeline.result, "client", None):  # Dask's runner leaves it open.
-            client.close()
+        pipeline = beam.Pipeline(
+            options=beam.options.pipeline_options.PipelineOptions(self._options)
+        )
+        spread = pipeline | beam.Create(bundles) | beam.Reshuffle()
+        _ = spread | beam.Map(worker.run_bundle, listing, self._setup, self._definitions)
+        result = pipeline.run()
+        with getattr(result, "client", contextlib.nullcontext()):  # Dask's runner leaves it open.
+            result.wait_until_finish()
         storage.remove(listing)
         if unfinished := Job.unfinished(jobs):
             raise TaskcacheError(

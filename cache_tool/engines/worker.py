@@ -68,7 +68,8 @@ def _checked_observer(name: str, expected: dict[str, Any]) -> Any:
         own = definition.take(task)
     if change := next(definition.changes(expected, own.record, expected["features"]), None):
         raise TaskcacheError(
-            f"A worker defines '{name}' differently from the tool's own process: {change}."
+            f"A worker defines '{name}' differently from the tool's own process: {change}.",
+            remedy="If it has served an earlier command, start it anew.",
         )
     definition.remember_state(task)  # Another task may have the same steps.
     observer.packages, observer.snapshot = own.packages, definition.snapshot(task)

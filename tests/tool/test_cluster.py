@@ -12,23 +12,29 @@ from tests.helpers import prose
 
 WORKERS = 3
 MODULE = """
-import os, pathlib, time
 import tasks
 
-def noted(example):
-    if "IS_WORKER" in os.environ:
-        pathlib.Path("pids", str(os.getpid())).touch()
-        deadline = time.time() + 60
-        while len(os.listdir("pids")) < {workers} and time.time() < deadline:
-            time.sleep(0.05)  # Until every worker has been given work.
-        if example["targets"] == "fatal" and not os.path.exists("killed"):
-            pathlib.Path("killed").touch()
-            os.kill(os.getpid(), 9)
-    return True
+steps = [tasks.preprocessors.python_filter(lambda example: True), tasks.preprocessors.deduplicate]
+tasks.register(tasks.Task("a", tasks.Text("{url}/data/*"), vocabulary="bytes", prepare=steps))
+"""
+# Each worker notes its jobs. The one that gets a certain job dies between its files and its result.
+PRELOAD = f"""
+import os, pathlib, time
+from cache_tool.engines import worker
 
-steps = [tasks.preprocessors.python_filter(noted), tasks.preprocessors.deduplicate]
-source = tasks.Text("{url}/data/*")
-tasks.register(tasks.Task("a", source, vocabulary="bytes", prepare=steps, version="1"))
+def run(job, setup, definitions, run=worker.run):
+    pathlib.Path("pids", str(os.getpid())).touch()
+    deadline = time.time() + 60
+    while b"UnitJob" in job and len(os.listdir("pids")) < {WORKERS} and time.time() < deadline:
+        time.sleep(0.05)  # Or one that started first might finish these small jobs alone.
+    if b"SpoolJob" in job and b"level-0/5-" in job and not os.path.exists("killed"):
+        from cache_tool.building.jobs import Job
+
+        pathlib.Path("killed").touch()
+        Job.finish = lambda *_: os.kill(os.getpid(), 9)
+    return run(job, setup, definitions)
+
+worker.run = run
 """
 
 
@@ -38,8 +44,9 @@ def cluster():
     shared = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
     shared.append("--scheduler-file=scheduler.json")
     commands = [["distributed.cli.dask_scheduler", "--port=0"]]
-    commands += [["distributed.cli.dask_worker", "--no-nanny", "--nthreads=1"]] * WORKERS
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": {"IS_WORKER": "1"}}
+    preload = f"--preload={helpers.write('preload.py', PRELOAD)}"
+    commands += [["distributed.cli.dask_worker", "--no-nanny", "--nthreads=1", preload]] * WORKERS
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     processes = [helpers.start("-m", *command, *shared, **quiet) for command in commands]
     try:
         import distributed
@@ -63,7 +70,7 @@ def test_all_workers_share_a_build_that_survives_the_death_of_one(tool, monkeypa
 
         def build_on_both(*flags):
             flags = "--module_import=defs", "--min_shards=3", "--ignore_other_caches", *flags
-            out = tool(*flags, f"--output_cache_dir={bucket.url}/cache", on_dask).out
+            tool(*flags, f"--output_cache_dir={bucket.url}/cache", on_dask)
             tool(*flags, "--output_cache_dir=disk")
             files.get(f"{bucket.url}/cache", copy := f"copy{time.time()}", recursive=True)
             for part in ("*/*.tfrecord", "*/*.rows", "*/index.npz"):
@@ -72,19 +79,18 @@ def test_all_workers_share_a_build_that_survives_the_death_of_one(tool, monkeypa
                     for root in (copy, "disk")
                 )
                 assert ours == theirs and ours
-            return out
 
         for part in range(4):
-            lines = [*prose(400)[part::4], "twice", *["fatal"] * (part == 2)]
+            lines = [*prose(400)[part::4], "twice"]
             files.pipe(f"{bucket.url}/data/{part}", "\n".join(lines).encode())
-        helpers.write("defs.py", MODULE.format(url=bucket.url, workers=WORKERS))
+        helpers.write("defs.py", MODULE.format(url=bucket.url))
         build_on_both()
         assert len(os.listdir("pids")) == WORKERS and os.path.exists("killed")
-        assert helpers.stats("a", root="disk")["examples"] == 402
+        assert helpers.stats("a", root="disk")["examples"] == 401
 
         # The same workers serve the next commands.
         files.pipe(f"{bucket.url}/data/4", b"new")
-        build_on_both("--base_seed=1")
+        build_on_both()
         files.pipe(f"{bucket.url}/data/5", b"\xff")
         flags = "--module_import=defs", f"--output_cache_dir={bucket.url}/cache", on_dask
         tool(*flags, fails="line 1: the bytes are not valid")
