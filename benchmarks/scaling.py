@@ -103,9 +103,6 @@ def run() -> None:
     for count in (12, 120):
         timing = harness.call(on_dask, _copies(count))
         first, whole = timing.result
-        print(
-            f"{count / 4:.0f} GB on Dask: {timing.seconds:.0f} s. The launcher: {first:.1f} processor"
-            f" seconds through preprocessing, {whole:.1f} in all, {timing.megabytes:.0f} MB.",
-            flush=True,
-        )
+        print(f"{count / 4:.0f} GB on Dask: {timing.seconds:.0f} s. The launcher takes {first:.1f}")
+        print(f"processor seconds through preprocessing, and {whole:.1f} in all.", flush=True)
     shutil.rmtree("one_cache")

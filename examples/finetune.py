@@ -1,30 +1,32 @@
 """Trains for one epoch with transformers' Trainer, on any number of processes.
 
-torchrun --nproc-per-node=2 examples/finetune.py --gin_file=my.gin --data=chat --vocabulary=MODEL
+torchrun --nproc-per-node=2 examples/finetune.py --data=chat
 """
 
 import argparse
 
+import torch
 import transformers
 from tiny_model import tiny_model
 
 import tasks
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--gin_file", required=True)
+parser.add_argument("--definitions", default="my_tasks.py")
 parser.add_argument("--data", required=True, help="a task or mixture")
-parser.add_argument("--vocabulary", default="bytes")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--tiny", action="store_true", help="train a tiny new model in its place")
 arguments = parser.parse_args()
 
-tasks.load(arguments.gin_file)
+tasks.load(modules=arguments.definitions)
 settings = transformers.TrainingArguments(
-    "trained", per_device_train_batch_size=2, learning_rate=0.01, use_cpu=True, report_to=[]
+    "trained", per_device_train_batch_size=2, use_cpu=not torch.cuda.is_available(), report_to=[]
 )
 rows_per_device = settings.per_device_train_batch_size * settings.gradient_accumulation_steps
 # No shard_info: Trainer reads on one process, and hands the rows out itself.
 dataset = tasks.Loader(
     arguments.data,
-    {"targets": 128},
+    {"targets": 256},
     tasks.CausalLM(pack=True),
     use_cached=True,
     shuffle=True,
@@ -33,6 +35,7 @@ dataset = tasks.Loader(
 ).as_torch(rows=True)
 settings.max_steps = sum(1 for _ in dataset) // (rows_per_device * settings.world_size)
 
-trainer = transformers.Trainer(tiny_model(arguments.vocabulary), settings, train_dataset=dataset)
+load = tiny_model if arguments.tiny else transformers.AutoModelForCausalLM.from_pretrained
+trainer = transformers.Trainer(load(arguments.model), settings, train_dataset=dataset)
 trainer.train()
 trainer.save_model()

@@ -1,6 +1,6 @@
 """Trains with torchrun, and resumes on any number of processes.
 
-torchrun --nproc-per-node=2 examples/pretrain.py --gin_file=my.gin --data=pretrain --steps=100
+torchrun --nproc-per-node=2 examples/pretrain.py --data=pretrain --steps=100
 """
 
 import argparse
@@ -14,7 +14,7 @@ from tiny_model import tiny_model
 import tasks
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--gin_file", required=True)
+parser.add_argument("--definitions", default="my_tasks.py")
 parser.add_argument("--data", required=True, help="a task or mixture")
 parser.add_argument("--vocabulary", default="bytes")
 parser.add_argument("--steps", type=int, required=True, help="the step to stop at")
@@ -23,7 +23,7 @@ arguments = parser.parse_args()
 
 dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
-tasks.load(arguments.gin_file)
+tasks.load(modules=arguments.definitions)
 dataset = tasks.Loader(
     arguments.data,
     {"targets": 128},

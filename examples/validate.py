@@ -1,6 +1,6 @@
 """Prints the validation loss of each task of a mixture, on any number of processes.
 
-torchrun --nproc-per-node=2 examples/validate.py --gin_file=my.gin --data=pretrain
+torchrun --nproc-per-node=2 examples/validate.py --data=pretrain
 """
 
 import argparse
@@ -13,14 +13,14 @@ from tiny_model import tiny_model
 import tasks
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--gin_file", required=True)
+parser.add_argument("--definitions", default="my_tasks.py")
 parser.add_argument("--data", required=True, help="a task or mixture")
 parser.add_argument("--vocabulary", default="bytes")
 parser.add_argument("--checkpoint", default="checkpoint.pt")
 arguments = parser.parse_args()
 
 dist.init_process_group("gloo")
-tasks.load(arguments.gin_file)
+tasks.load(modules=arguments.definitions)
 loader = tasks.Loader(
     arguments.data,
     {"targets": 128},

@@ -98,6 +98,11 @@ class Loader:
             round_shapes=round_shapes,
             task_ids=task_ids,
         )
+        if seed is _NOT_GIVEN and request.host.count < _dataloader_workers():
+            raise TaskcacheError(
+                "Each worker of a DataLoader would make the same Loader, with the same batches.",
+                remedy="Give num_workers=0. It reads ahead on a thread of its own.",
+            )
         self._is_batched = bool(batch_size or global_batch_size or max_tokens)
         self._made_in_process = os.getpid()
         self._is_closed = self._is_started = False
@@ -289,10 +294,8 @@ class Loader:
 
     def _move_to_this_process(self) -> None:
         """After a fork, which copies the loader and none of its threads."""
-        data = sys.modules.get("torch.utils.data")
-        worker = data.get_worker_info() if data else None
         remedy = "Iterate it in the process that made it. It reads ahead on a thread of its own."
-        if worker and worker.num_workers > 1:
+        if _dataloader_workers() > 1:
             cause = (
                 "Each worker of a DataLoader would get a copy of the Loader, with the same batches."
             )
@@ -302,3 +305,10 @@ class Loader:
                 "The Loader was started before this process forked.", remedy=remedy
             )
         self._made_in_process = os.getpid()
+
+
+def _dataloader_workers() -> int:
+    """How many there are, if this process is one of a PyTorch `DataLoader`'s; else 0."""
+    data = sys.modules.get("torch.utils.data")
+    worker = data.get_worker_info() if data else None
+    return worker.num_workers if worker else 0

@@ -23,6 +23,7 @@ from tasks.sources.files import File, Files
 from tasks.sources.text import LineSource, numbered
 from tasks.sources.typed import AS_WRITTEN, Types
 
+_FEWEST_FOR_ARROW = 8  # Lines. Its parser takes long to start, which counts with many small files.
 _ARROW_TYPES = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}
 _DECLARED_TYPES = {
     "float": pa.float64(),
@@ -92,7 +93,8 @@ class JsonLines(JsonSource):
             return
         for block in self._blocks(piece):
             starts, indexes = _starts_of_lines(block.data)
-            if (cells := self._at_once(block.data, starts)) is not None:
+            cells = self._at_once(block.data, starts) if len(starts) >= _FEWEST_FOR_ARROW else None
+            if cells is not None:
                 yield numbered(self._columns.chunk(cells), block, indexes)
                 continue
             chunk, numbers = self._one_by_one(line_rows(block), bad_rows)

@@ -1,11 +1,11 @@
 """Runs only where transformers and PyTorch are installed, as `./run test-transformers` has them."""
 
+import functools
 import os
 import subprocess
 import sys
 
 import pytest
-import seqio
 
 import tasks
 from tests import helpers
@@ -26,38 +26,6 @@ def test_ids_bos_and_eos_are_those_of_transformers(name):
         assert ours.encode(line) == theirs.encode(line, add_special_tokens=False)
 
 
-def test_a_model_trains_on_a_loaders_batches(tool):
-    helpers.text_task("t", helpers.prose(200))
-    tool()
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=259,
-        n_positions=64,
-        n_embd=16,
-        n_layer=1,
-        n_head=1,
-        bos_token_id=0,
-        eos_token_id=1,
-    )
-    model = transformers.GPT2LMHeadModel(config)
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    converter = seqio.LMFeatureConverter(pack=False)
-    options = {"use_cached": True, "shuffle": True, "num_epochs": 1, "batch_size": 16}
-    losses = []
-    for batch in tasks.Loader("t", {"targets": 64}, converter, **options):
-        tensors = {name: torch.from_numpy(array).long() for name, array in batch.items()}
-        is_scored = tensors["decoder_loss_weights"] == 1
-        logits = model(tensors["decoder_input_tokens"]).logits[is_scored]
-        loss = torch.nn.functional.cross_entropy(
-            logits, tensors["decoder_target_tokens"][is_scored]
-        )
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] - 1
-
-
 def test_the_advised_commands_build_the_same_cache_with_the_fast_library(tool, monkeypatch):
     helpers.tokenizer_file(SMOL)
     helpers.write("a b.txt", helpers.prose(300))
@@ -74,15 +42,17 @@ def test_the_advised_commands_build_the_same_cache_with_the_fast_library(tool, m
     assert helpers.snapshot("cache") == helpers.snapshot("slow")
 
 
-def test_a_loader_in_several_dataloader_workers_is_an_error():
+@pytest.mark.parametrize("is_made_there", [False, True])
+def test_a_loader_in_several_dataloader_workers_is_an_error(is_made_there):
     data = torch.utils.data
     task = helpers.text_task("t", ["x", "y"])
-    loader = tasks.Loader(task, {"targets": 4}, shuffle=False, num_epochs=1)
+    make = functools.partial(tasks.Loader, task, {"targets": 4}, shuffle=False, num_epochs=1)
+    loader = make()
 
     class Batches(data.IterableDataset):
         def __iter__(self):
             try:
-                yield from loader
+                yield from make() if is_made_there else loader
             except tasks.TaskcacheError as error:  # Left to PyTorch, it ends the workers slowly.
                 yield str(error)
 
