@@ -11,7 +11,6 @@ import itertools
 import json
 import re
 import runpy
-import shlex
 
 from tests import helpers
 from tests.helpers import prose, write
@@ -72,7 +71,7 @@ def run(page, tool):
         if is_torchrun:
             environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
             printed += helpers.python("-c", _TORCHRUN, str(helpers.ROOT), *some, env=environment)[0]
-        for program, *arguments in map(shlex.split, some):
+        for program, *arguments in map(str.split, some):
             if arguments[:2] == ["-m", "cache_tool"]:
                 printed += tool(*arguments[2:]).out
             elif program == "python":

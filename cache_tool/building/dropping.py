@@ -81,7 +81,10 @@ def _placed(
 ) -> list[tuple[str | None, dict[str, Any]]]:
     has_origins = ORIGIN in examples.schema.names
     origins = examples[ORIGIN].to_pylist() if has_origins else [0] * len(examples)
-    return list(zip(map(place_of, origins), chunks.features_of(examples).to_pylist(), strict=True))
+    columns = chunks.columns_of(chunks.features_of(examples))
+    rows = zip(*map(python_steps.python_values, columns.values()), strict=True)
+    values = (dict(zip(columns, row, strict=True)) for row in rows)
+    return list(zip(map(place_of, origins), values, strict=True))
 
 
 def _place_of(task: TaskDescription, cut: list[units.Unit], origin: int) -> str | None:

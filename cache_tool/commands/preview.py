@@ -75,19 +75,18 @@ def _show_dropped(label: str, step: dropping.StepTrial) -> None:
     for place, example in step.examples:
         print(f"  {place or 'an example'}")
         for name, value in example.items():
-            text = value.decode(errors="replace") if isinstance(value, bytes) else value
-            print(f"    {name}: {_short(text)}")
+            print(f"    {name}: {_short(value)}")
     print()
 
 
 def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
-    vocabulary = feature.vocabulary if feature else None
+    vocabulary: Any = feature and feature.vocabulary
     if isinstance(value, tf.RaggedTensor):
         value = value.to_list()
     elif isinstance(value, tf.Tensor):
         value = value.numpy()
     is_ids = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "i"
-    if not is_ids or vocabulary is None or isinstance(vocabulary, seqio.PassThroughVocabulary):
+    if not is_ids or not feature or isinstance(vocabulary, seqio.PassThroughVocabulary):
         if isinstance(value, bytes):
             text = value.decode(errors="replace")
         else:
@@ -97,12 +96,12 @@ def _show(name: str, value: Any, feature: seqio.Feature | None) -> None:
         return
     ids, more = value[:_SHOWN_IDS].tolist(), " ..." if len(value) > _SHOWN_IDS else ""
     print(f"  {name}: {len(value):,} tokens")
-    print(f"    text:   {_short(_text(vocabulary, value.tolist()))}")
+    print(f"    text:   {_short(_text(vocabulary, value.tolist(), not feature.add_eos))}")
     print(f"    tokens: {' '.join(map(repr, _pieces(vocabulary, ids)))}{more}")
     print(f"    ids:    {' '.join(map(str, ids))}{more}")
 
 
-def _text(vocabulary: seqio.Vocabulary, ids: list[int], with_special: bool = False) -> str:
+def _text(vocabulary: seqio.Vocabulary, ids: list[int], with_special: bool) -> str:
     """With the sentinels and unknown tokens, which decoding may leave out."""
     size = vocabulary.vocab_size
     marks = {

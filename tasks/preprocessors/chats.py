@@ -19,7 +19,8 @@ from tasks.vocabularies.chat_template import ChatTemplate, ConversationError
 from tasks.vocabularies.hugging_face import HuggingFace
 
 # The features that a `Chat` gives.
-PARTS = ("roles", "contents", "extras", "variables")
+JSON_PARTS = ("extras", "variables")
+PARTS = ("roles", "contents", *JSON_PARTS)
 _WITHOUT_TEMPLATE = ["prompt", "completion"]
 
 _answers_of = functools.lru_cache(64)(Answers)

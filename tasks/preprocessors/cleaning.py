@@ -1,6 +1,8 @@
 """The steps that see a whole split, and so only the tool can run."""
 
+import contextlib
 import functools
+import json
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +15,10 @@ from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError, suggestion
-from tasks.preprocessors import steps
+from tasks.preprocessors import chats, steps
+from tasks.preprocessors.python_steps import python_values
 from tasks.preprocessors.steps import Preprocessor, Trait, chunk_step, with_traits
+from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.preprocessors.word_runs import WordRuns
 
 HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
@@ -65,12 +69,31 @@ def _decontaminate(
 ) -> Chunk:
     """The tool gives `runs`: those of the tasks' texts."""
     is_clean = np.ones(chunk.num_rows, bool)
-    for column in chunks.features_of(chunk).columns if chunk.num_rows else ():
+    columns = chunks.columns_of(chunks.features_of(chunk)) if chunk.num_rows else {}
+    for name, column in columns.items():
         if chunks.shape_of(column.type)[1] == chunks.TEXT:
             assert runs is not None
             texts, bounds = chunks.flattened(column)
+            if name in chats.JSON_PARTS and columns.keys() >= set(chats.PARTS):
+                texts = pa.array(map(_strings_in, python_values(texts)), chunks.TEXT)
             is_clean &= chunks.count_per_row(runs.found_in(texts), bounds) == 0
+        elif name in ("inputs", "targets") and _is_bare_ids(name, columns):
+            raise TaskcacheError(f"decontaminate needs text, but '{name}' is token ids.")
     return chunk if is_clean.all() else chunk.filter(is_clean)
+
+
+def _is_bare_ids(name: str, columns: dict[str, pa.Array]) -> bool:
+    return chunks.is_tokens(columns[name].type) and name + PRETOKENIZED not in columns
+
+
+def _strings_in(value: Any) -> str:
+    """Those of some JSON, or of JSON within it, since an escaped line end would join two words."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict | list):
+        return " ".join(map(_strings_in, value.values() if isinstance(value, dict) else value))
+    return str(value).encode(errors="replace").decode()
 
 
 @steps.makes(_decontaminate)

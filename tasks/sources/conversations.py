@@ -37,6 +37,8 @@ def of_row(row: dict[str, Any], column: str | None) -> Conversation:
     elif isinstance(prompt, str) and isinstance(completion, str):
         if not completion.strip():
             raise BadRowError("the completion is empty")
+        if row.get("system") or row.get("tools"):
+            raise BadRowError("a prompt that is text has no place for 'system' or 'tools'")
         return Conversation(["prompt", "completion"], [prompt, completion], ["", ""], "")
     elif prompt is not None and completion is not None:
         messages = [{**_object(each), "weight": 0} for each in _turns(row, "prompt", "user")]
@@ -54,6 +56,8 @@ def of_row(row: dict[str, Any], column: str | None) -> Conversation:
     if row.get("system") and roles[0] != "system":
         roles, extras = ["system", *roles], [{}, *extras]
         contents = [_text(row["system"]), *contents]
+    if row.get("system") and _text(row["system"]) != contents[0]:
+        raise BadRowError("its 'system' differs from its first message, which is one too")
     return Conversation(roles, contents, list(map(_as_json, extras)), _variables(row))
 
 

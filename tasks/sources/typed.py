@@ -27,7 +27,7 @@ TYPES = {
 AS_WRITTEN = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 _MEANINGS = {
-    "int": "a whole number that fits 64 bits",
+    "int": "a whole number that fits 64 bits, in plain digits if it has over 15",
     "float": "a finite number that fits float32",
     "bool": "true or false",
     "list[int]": "a list of whole numbers that fit 32 bits",

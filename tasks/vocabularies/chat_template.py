@@ -85,7 +85,8 @@ class ChatTemplate(Definition):
         source = (has_tools and sources.get("tool_use")) or sources.get("default")
         if not source:
             raise TaskcacheError(
-                f"The vocabulary '{self.vocabulary.name}' has no chat template.",
+                f"The vocabulary '{self.vocabulary.name}' has no chat template, or it is not on"
+                " disk and the Hub could not be asked for it.",
                 remedy="Name the model's instruct version, or give Chat a template=.",
             )
         return _compile(source)

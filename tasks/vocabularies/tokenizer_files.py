@@ -45,7 +45,11 @@ def _from_hub(name: str, revision: str | None) -> TokenizerJson:
     try:
         config = _fetch(name, _CONFIG, revision)
     except (OSError, ValueError) as error:
-        raise _out_of_reach(f"The BOS and EOS of '{name}' are named in", _CONFIG, error) from None
+        raise TaskcacheError(
+            f"The BOS and EOS of '{name}' are named in its {_CONFIG}, which is not on disk, and the"
+            f" Hugging Face Hub could not be asked: {_first_line(error)}",
+            remedy="Run once with the Hub in reach, or name a folder that holds both files.",
+        ) from None
     return TokenizerJson.read(path, config)
 
 
@@ -58,19 +62,9 @@ def chat_template(name: str, revision: str | None) -> Any:
     else:
         try:
             found = _fetch(name, _TEMPLATE, revision)
-        except (OSError, ValueError) as error:
-            if not in_config:  # transformers saves a template in one place or the other.
-                raise _out_of_reach(f"The template of '{name}' is in", _TEMPLATE, error) from None
-            found = None
+        except (OSError, ValueError):
+            found = None  # transformers saves a template in one place or the other.
     return pathlib.Path(found).read_text("utf-8-sig") if found else in_config
-
-
-def _out_of_reach(what: str, file: str, error: Exception) -> TaskcacheError:
-    return TaskcacheError(
-        f"{what} its {file}, which is not on disk, and the Hugging Face Hub could not be asked:"
-        f" {_first_line(error)}",
-        remedy="Run once with the Hub in reach, or name a folder that holds the model's files.",
-    )
 
 
 def _fetch(name: str, file: str, revision: str | None) -> str | None:

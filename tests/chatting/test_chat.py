@@ -57,6 +57,34 @@ def test_loss_falls_on_answers_and_their_ends(style, expected):
     assert trained(task_of([chat("One", "One", "assistant\nTwo", "Two")], style)) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("call", "end", "last", "expected"),
+    [
+        ("<|head|>ARGUMENTS<|eom|>", "<|eot|>", "", ['f<|head|>{"x": 1}<|eom|>', "b<|eot|>"]),
+        ("<|eot|>", "<|eom|><|eot|>", "", ["f<|eot|>", "b<|eom|><|eot|>"]),
+        ("<|eot|>", "<|eot|>", "<|im_end|>", ["f<|eot|>", "b<|eot|>"]),
+        ("<|eot|>", "<|eot|>", "<|head|>assistant<|/head|>", ["f<|eot|>", "b<|eot|>"]),
+    ],
+    ids=["tokens within a call", "two tokens", "an EOS after all", "always a prompt"],
+)
+def test_an_answer_ends_with_all_the_tokens_that_are_its_own(call, end, last, expected):
+    call = call.replace("ARGUMENTS", "{{ m.tool_calls[0].function.arguments | tojson }}")
+    template = (
+        "{% for m in messages %}<|head|>{{ m.role }}<|/head|>"
+        "{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}" + call
+        + "{% elif m.role == 'assistant' %}{{ m.content }}" + end
+        + "{% else %}{{ m.content }}<|eot|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|head|>assistant<|/head|>{% else %}" + last + "{% endif %}"
+    )  # fmt: skip
+    question, answer = chat("a", "b")["messages"]
+    calling = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}],
+    }
+    row = {"messages": [question, calling, {"role": "tool", "content": "r"}, answer]}
+    assert trained(task_of([row], "llama", template=template)) == [expected]
+
+
 def test_all_layouts_and_formats_give_the_same():
     messages = [{"role": "system", "content": "Be brief"}, *chat("Add\n\n1 2", "3")["messages"]]
     parts = [
@@ -94,6 +122,9 @@ def test_weights_and_prompts_leave_earlier_answers_untrained():
 def test_a_token_that_straddles_prompt_and_completion_is_trained_on():
     rows = [{"prompt": "The colour is ", "completion": "green"}]
     assert trained(task_of(rows)) == [[" green<|im_end|>"]]
+    helpers.tokenizer_file("openai-community/gpt2")  # It has no template.
+    base = task_of(rows, task={"vocabulary": "openai-community/gpt2"})
+    assert trained(base) == [[" green<|endoftext|>"]]
 
 
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
@@ -110,6 +141,7 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
         ({"messages": [*chat("a")["messages"], CALL]}, "leaves out the tool calls of message 2"),
         (chat([{"type": "image"}], "b"), "must be text"),
         (chat("\ud83d", "b"), "half of a surrogate pair"),
+        ({"system": "a", "prompt": "b", "completion": "c"}, "no place for 'system'"),
         ({"text": "a"}, "a conversation has 'messages'"),
     ],
 )
@@ -264,3 +296,20 @@ def test_cleaning_steps_and_preview_work_on_conversations(tool):
     dataset = task.get_dataset(use_cached=True)
     assert dataset.element_spec["loss_mask"] == tf.TensorSpec([None], tf.int32)
     assert len(list(dataset)) == 2
+
+
+def test_decontaminating_sees_thinking_and_tool_calls_and_refuses_ids(tool):
+    code = "\n".join(["one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
+    quiz = tasks.Task(
+        "quiz", tasks.Text({"test": helpers.write("q", code)}, whole_files=True), vocabulary="bytes"
+    )
+    calls = [{"function": {"name": "f", "arguments": json.dumps({"code": code})}}]
+    rows = [chat("a", "b") for _ in range(3)]
+    rows[0]["messages"][1]["reasoning_content"], rows[1]["messages"][1]["tool_calls"] = code, calls
+    prepare = [tasks.preprocessors.decontaminate(["quiz"])]
+    source = tasks.JsonLines(jsonl("i.jsonl", [{"text": [5, 6]}]), types={"targets": "list[int]"})
+    ids = tasks.Task("ids", source, vocabulary="bytes", prepare=prepare)
+    tasks.register(quiz, ids, task_of(rows, task={"prepare": prepare}))
+    tool("--tasks=chat")
+    assert helpers.stats("chat")["examples"] == 1
+    tool("--tasks=ids", fails="needs text, but 'targets' is token ids")
