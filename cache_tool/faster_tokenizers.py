@@ -6,9 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.preprocessors import steps
 from tasks.sources import remote_files
 from tasks.vocabularies import tokenizers_library

@@ -13,9 +13,7 @@ COMMANDS = {
 
 
 def define() -> flags.FlagValues:
-    """New flags, apart from absl's global ones,
-    which seqio's own tool defines under the same names.
-    """
+    """Flags of our own, since seqio's tool defines the same names among absl's global ones."""
     values = flags.FlagValues()
     values.set_gnu_getopt()
 

@@ -1,6 +1,4 @@
-"""Loads the definitions that the flags name,
-and sets the cache folders for the length of a command.
-"""
+"""Loads the definitions that the flags name, and sets the cache folders for one command."""
 
 import contextlib
 import os
@@ -25,9 +23,7 @@ def output_folder(values: flags.FlagValues) -> str:
 
 @contextlib.contextmanager
 def loaded(values: flags.FlagValues, arguments: list[str]) -> Iterator[Setup]:
-    """Within this, the registries hold the definitions,
-    and the output folder is the first cache folder.
-    """
+    """Within this, the definitions are registered, and the output folder is searched first."""
     gin_files = values.gin_file or ([] if values.module_import else [_demo()])
     setup = Setup(
         gin_files,

@@ -43,9 +43,7 @@ def take_over_process() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default each chunk's buffers go back to the system,
-    and faulting them in again takes a fifth of a build.
-    """
+    """Otherwise faulting each chunk's buffers in again takes a fifth of a build."""
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # Arrow's allocator.
     if platform.libc_ver()[0] == "glibc":
         for option, size in _MALLOC_OPTIONS.items():

@@ -4,10 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from cache_tool.building import replaced
 from cache_tool.building.deciding import Decision
-from tasks.bridge.descriptions import (
-    MixtureDescription,
-    TaskDescription,
-)
+from tasks.bridge.descriptions import MixtureDescription, TaskDescription
 from tasks.cache import stats
 from tasks.cache.build import Build
 from tasks.cache.folder import Cache

@@ -1,5 +1,4 @@
-"""Lets one builder at a time work on a task,
-on any filesystem that lists a file once it is written.
+"""Lets one builder at a time work on a task. It needs only a listing that shows new files.
 
 A builder writes a claim of its own, and holds the lock if it then sees no other live claim.
 """
@@ -106,9 +105,7 @@ def _machine() -> str:
 
 
 def _started(process: int) -> int | None:
-    """When a process started, which tells it from a later one with the same id;
-    None if it has ended.
-    """
+    """None if it has ended. The time tells a process from a later one with the same id."""
     try:
         found = psutil.Process(process)
         if found.status() == psutil.STATUS_ZOMBIE:

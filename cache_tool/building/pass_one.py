@@ -14,9 +14,7 @@ from cache_tool.building import decontaminating, duplicates, observing, pass_two
 from cache_tool.building.failures import locating_errors
 from cache_tool.building.findings import Findings
 from cache_tool.building.jobs import Job, Part
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.cache import encoding, features, index, stats
 from tasks.core import chunks, randomness
 from tasks.core.chunks import Chunk
@@ -262,9 +260,7 @@ def _rows(chunk: Chunk, records: pa.Array, origins: np.ndarray, measured: list[s
 
 
 def tokenizes_last(task: TaskDescription) -> bool:
-    """Whether the cache holds just what the tokenizer was given,
-    so that source characters mean something.
-    """
+    """Whether the tokenizer is the last step before the cache, as source characters need."""
     return any(map(step_kinds.is_tokenizer, task.steps_before_cache[-1:]))
 
 

@@ -1,6 +1,4 @@
-"""Pass two: merges ranges of keys into shards,
-through as many levels as keep each job's inputs few.
-"""
+"""Pass two: merges ranges of keys into shards, in levels that keep each job's inputs few."""
 
 import bisect
 import dataclasses
@@ -33,9 +31,7 @@ Lane = list[Run]
 
 
 def shard_count(size: int, fewest: int, most: int) -> int:
-    """Small shards while there are few, since seqio's reader shuffles and divides by file;
-    then large ones.
-    """
+    """Shards are small while there are few, since seqio shuffles and divides by file."""
     count = max(
         min(-(-size // _SMALL_SHARD_BYTES), _SMALL_SHARDS), -(-size // _SHARD_BYTES), fewest, 1
     )

@@ -63,9 +63,7 @@ def write(path: str, table: pa.RecordBatch) -> Run:
 
 
 def cuts(offsets: np.ndarray, size: int) -> np.ndarray:
-    """Where to cut records with these offsets into groups of about `size` bytes,
-    both ends included.
-    """
+    """The bounds, with both ends, of groups of records of about `size` bytes."""
     return np.unique(
         np.append(np.searchsorted(offsets, np.arange(0, offsets[-1], size)), len(offsets) - 1)
     )

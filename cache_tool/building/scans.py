@@ -12,9 +12,7 @@ from cache_tool import progress
 from cache_tool.building import pass_one, units
 from cache_tool.building.failures import locating_errors
 from cache_tool.building.findings import Findings
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.cache import layout, stats
 from tasks.cache.build import Build
 from tasks.cache.decoding import Messages

@@ -1,6 +1,4 @@
-"""Runs jobs on this machine: on threads, as tokenizers and Arrow release the GIL,
-or in processes.
-"""
+"""Runs jobs on this machine: on threads, or in processes where Python holds the GIL."""
 
 import concurrent.futures
 import contextlib
@@ -89,9 +87,7 @@ class LocalEngine:
 
     @contextlib.contextmanager
     def _on_threads(self, workers: int, advance: Callable[[int], None]) -> Iterator[RunJob]:
-        """A job's thread reads its parts, and a shared pool does them:
-        one file can busy all cores.
-        """
+        """A job's thread reads its parts, and a shared pool does them, so one file is enough."""
         helpers = _Helpers(
             min(workers - 1, self._process_count), self._start_worker, self._in_worker
         )

@@ -1,5 +1,4 @@
-"""Arranges a group of examples, by their lengths alone, into packed rows, single rows,
-or batches under a budget.
+"""Arranges examples by their lengths into packed rows, single rows or batches under a budget.
 
 `lengths` has a row for each example and a column for each feature that takes room.
 """
@@ -29,9 +28,7 @@ class Arrangement:
         return len(self.heights)
 
     def select(self, slots: np.ndarray) -> "Arrangement":
-        """These slots in this order. An index past the end gives an empty slot,
-        shaped like the last.
-        """
+        """These slots in this order. An index past the end gives an empty one, like the last."""
         shaped = np.minimum(slots, len(self) - 1)
         counts = np.diff(self.bounds)[shaped] * (slots < len(self))
         bounds = offsets_of(counts)
@@ -71,9 +68,7 @@ def packed(lengths: np.ndarray, widths: Sequence[int]) -> Arrangement:
 
 
 def budgeted(lengths: np.ndarray, budget: int, seed: int) -> Arrangement:
-    """Padded batches of similar lengths, of at most `budget` tokens with their padding,
-    in mixed order.
-    """
+    """Batches of similar lengths in mixed order, of at most `budget` tokens with padding."""
     from tasks.batching import kernels
 
     if lengths.shape[1] == 1:
@@ -98,9 +93,7 @@ def budgeted(lengths: np.ndarray, budget: int, seed: int) -> Arrangement:
 def budgeted_in_few_shapes(
     lengths: np.ndarray, budget: int, longest: Sequence[int], seed: int
 ) -> Arrangement:
-    """Batches whose widths are powers of two, or `longest`,
-    and whose heights follow from their widths.
-    """
+    """Batches whose widths are powers of two, or `longest`, and decide their heights."""
     rounded = np.minimum(2 ** np.ceil(np.log2(np.maximum(lengths, 8))).astype(np.int64), longest)
     shapes, which, counts = np.unique(rounded, axis=0, return_inverse=True, return_counts=True)
     heights = np.maximum(1, budget // shapes.sum(axis=1))

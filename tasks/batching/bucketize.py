@@ -22,8 +22,7 @@ def max_token_bucketize(
     buffer_size: int = 1000,
     include_padding: bool = False,
 ) -> Any:
-    """Batches of similar lengths under a budget: lists from an iterable,
-    ragged batches from a tf.data dataset.
+    """Batches of similar lengths under a budget, from an iterable or a tf.data dataset.
 
     Args:
         examples: any iterable, or a `tf.data.Dataset`.

@@ -50,9 +50,7 @@ def from_batches(
 
 
 def from_lists(read: Callable[[], Iterator[list[Any]]], element_spec: Any) -> tf.data.Dataset:
-    """A dataset of the lists of examples that `read()` yields,
-    stacked as `Dataset.ragged_batch` would.
-    """
+    """The lists of examples that `read()` yields, stacked as `Dataset.ragged_batch` would."""
 
     def batched(spec: tf.TensorSpec | tf.RaggedTensorSpec) -> tf.TypeSpec:
         if isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined():

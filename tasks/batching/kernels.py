@@ -31,9 +31,7 @@ _BLOCK = 16
 
 @compiled
 def first_fit(lengths: np.ndarray, capacity: np.ndarray) -> np.ndarray:
-    """Puts each example, in order, in the first row with room for all its features,
-    and returns the rows.
-    """
+    """The row of each example: the first that has room for all its features."""
     count, features = lengths.shape
     free = np.empty((count, features), np.int64)
     # For each block of rows, at least the most that one of them has free.

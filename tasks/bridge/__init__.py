@@ -1,3 +1,1 @@
-"""The crossing to tf.data and to seqio's classes, and the private names of TensorFlow,
-seqio and gin.
-"""
+"""The crossing to tf.data and seqio, and the private names of TensorFlow, seqio and gin."""

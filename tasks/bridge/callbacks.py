@@ -1,5 +1,4 @@
-"""TensorFlow's calls into Python,
-made so that a program can end while an iterator is reading ahead.
+"""TensorFlow's calls into Python, made so that a program can end while they run.
 
 Python kills a thread that is in such a call when it shuts down, and the iterator then waits for
 that thread for ever. Later calls TensorFlow refuses by itself. So the exit waits until all is
@@ -72,9 +71,7 @@ def _guarded(function: Callable[..., Any], end: Any = None) -> Callable[..., Any
 
 
 def _is_in_call() -> bool:
-    """Whether one of TensorFlow's threads is in Python,
-    also to close a generator or for a user's `py_function`.
-    """
+    """Whether one of TensorFlow's threads is in Python, also in code that is not ours."""
     roots = (list(traceback.walk_stack(frame))[-1][0] for frame in sys._current_frames().values())
     return any(root.f_globals.get("__name__", "").startswith("tensorflow.") for root in roots)
 

@@ -1,6 +1,4 @@
-"""Carries our errors through TensorFlow, which passes on only their text,
-within much of its own.
-"""
+"""Carries our errors through TensorFlow, which passes on only their text."""
 
 import collections
 import contextlib

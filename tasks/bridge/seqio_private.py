@@ -41,9 +41,7 @@ def is_seeded_map(function: Callable[..., Any]) -> bool:
 
 
 def with_parallel_calls(function: Callable[..., Any], calls: int) -> Callable[..., Any]:
-    """A `seqio.map_over_dataset` step with a fixed `num_parallel_calls`,
-    if it left that to tf.data.
-    """
+    """A `seqio.map_over_dataset` step with `calls` in flight, if it left that to tf.data."""
     settings = inspect.getclosurevars(function).nonlocals if is_map(function) else {}
     if settings.get("num_parallel_calls") != tf.data.AUTOTUNE:
         return function
@@ -105,9 +103,7 @@ def mixture_arguments(mixture: seqio.Mixture) -> dict[str, Any]:
 
 
 def reconstructed(provider: seqio.DatasetProviderBase, **arguments: Any) -> Any:
-    """A copy of a plain task or mixture with new arguments,
-    which keeps what a subclass has added.
-    """
+    """A copy of a plain task or mixture with new arguments. It keeps a subclass's attributes."""
     new = copy.copy(provider)
     for name in list(vars(new)):
         if isinstance(getattr(type(new), name, None), functools.cached_property):

@@ -67,9 +67,7 @@ def _reader(dataset: tf.data.Dataset) -> Callable[[], Iterator[Chunk]]:
 
 
 class Traced:
-    """Dataset steps that are traced once, and then run on one chunk after another,
-    by one thread at a time.
-    """
+    """Dataset steps that are traced once, and run on many chunks by one thread at a time."""
 
     def __init__(
         self, steps: Callable[[tf.data.Dataset], tf.data.Dataset], first: Chunk, seed: int
@@ -255,9 +253,7 @@ def dtypes_of(schema: pa.Schema) -> list[tf.DType]:
 
 
 def examples_of(chunk_arrays: tf.data.Dataset, schema: pa.Schema, skip: int = 0) -> tf.data.Dataset:
-    """Cuts a dataset of `arrays_of` into examples,
-    ignoring the first `skip` parts of each element.
-    """
+    """Cuts a dataset of `arrays_of` into examples, without each element's first `skip` parts."""
 
     def unbatch(*arrays: tf.Tensor) -> tf.data.Dataset:
         remaining = iter(arrays[skip:])

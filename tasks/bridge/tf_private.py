@@ -65,9 +65,7 @@ def _needed_operations(graph: tf.Graph) -> Iterator[bytes]:
 
 
 class WithCallsInFlight(dataset_ops.UnaryUnchangedStructureDataset):
-    """The same dataset, for seqio's steps:
-    its `map` takes a fixed number of calls in place of `AUTOTUNE`.
-    """
+    """The same dataset, whose `map` takes a fixed number of calls in place of `AUTOTUNE`."""
 
     def __init__(self, dataset: tf.data.Dataset, calls: int) -> None:
         super().__init__(dataset, dataset._variant_tensor)
@@ -134,9 +132,7 @@ def _get_seed(op_seed: Any) -> tuple[Any, Any]:
 
 
 def _is_traced_anew(graph: tf.Graph) -> bool:
-    """False within a `tf.function`, whose graph would keep the seed of
-    whichever call came first.
-    """
+    """False within a `tf.function`, whose graph would keep the seed of its first call."""
     if not graph.building_function:
         return True
     is_part = graph.is_control_flow_graph or graph.name.startswith("Dataset_")

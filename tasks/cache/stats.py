@@ -120,9 +120,7 @@ def count_characters(chunk: Chunk, output_features: Features) -> dict[str, int]:
 def count_source_characters(
     chunk: Chunk, output_features: Features, suffix: str = ""
 ) -> dict[str, int]:
-    """`FEATURE_source_chars`, from the text that is about to be tokenized or from
-    a copy with `suffix`.
-    """
+    """`FEATURE_source_chars`, of the text before tokenizing, or of its copy with `suffix`."""
     columns = chunks.columns_of(chunk)
     return {
         name + SOURCE_CHARS: characters.in_texts(columns[name + suffix])
@@ -154,9 +152,7 @@ def characters_by_feature(output_features: Features, stats: Mapping[str, int]) -
 def sizes(
     output_features: Features, stats: Mapping[str, int]
 ) -> tuple[int, int | None, int | None]:
-    """A split's examples, tokens and characters, over all output features;
-    None for what was not counted.
-    """
+    """A split's examples, tokens and characters. None for what was not counted."""
     own = [name + TOKENS for name, feature in output_features.items() if counts_as_tokens(feature)]
     tokens = [stats[key] for key in own if key in stats]
     counts = characters_by_feature(output_features, stats)

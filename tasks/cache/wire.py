@@ -55,8 +55,7 @@ def _field(data: np.ndarray, at: int, end: int, number: int) -> tuple[int, int]:
 def feature_spans(
     data: np.ndarray, messages: np.ndarray, key: np.ndarray, kind: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The spans of a feature's strings or runs of numbers,
-    and where each message's start among them.
+    """The spans of a feature's strings or numbers, and where those of each message start.
 
     `kind` is the field of `tf.train.Feature` that must hold them.
     """

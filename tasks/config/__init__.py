@@ -1,3 +1,1 @@
-"""Definitions in gin: parsing files, resolving bindings,
-and applying them to tasks and mixtures.
-"""
+"""Definitions in gin: parses files, resolves bindings, and applies them."""

@@ -1,6 +1,4 @@
-"""Defines the tasks and mixtures that gin's scopes describe,
-and overrides those that Python defined.
-"""
+"""Defines the tasks and mixtures of gin's scopes, and overrides those from Python."""
 
 import collections
 import dataclasses
@@ -40,9 +38,7 @@ class _Origin:
 
 
 class Definitions:
-    """Works everything out first; `commit` then changes the registries,
-    so a bad file changes nothing.
-    """
+    """Only `commit` changes the registries, so a bad file changes nothing."""
 
     def __init__(self, history: Sequence[Binding]) -> None:
         self._names: dict[tuple[str, str], str] = {}

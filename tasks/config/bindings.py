@@ -57,9 +57,7 @@ class Resolver:
     def __init__(
         self, history: Iterable[Binding], name_of: Callable[[str, str], str | None]
     ) -> None:
-        """`name_of(scope, selector)` gives the name of the task or mixture that such a
-        reference stands for.
-        """
+        """`name_of(scope, selector)` names the task or mixture that a reference stands for."""
         self.table = gin_private.bindings()
         self.reached: set[tuple[str, str]] = set()
         self._name_of = name_of
@@ -77,9 +75,7 @@ class Resolver:
     def arguments(
         self, selector: str, scopes: Scopes, given: Mapping[str, Any], defaults: bool = True
     ) -> dict[str, Any]:
-        """The arguments of a call: unscoped bindings, under those that Python gave,
-        under scoped bindings.
-        """
+        """A call's arguments. Scoped bindings beat Python's, which beat unscoped bindings."""
         self.touch(selector, scopes)
         unscoped = self.table.get(("", selector), {}) if defaults else {}
         bound = {
@@ -102,9 +98,7 @@ class Resolver:
         }
 
     def touch(self, selector: str, scopes: Scopes) -> None:
-        """Marks a configurable's bindings as reached,
-        with all that they refer to or once referred to.
-        """
+        """Marks a configurable's bindings as reached, with all that they ever referred to."""
         if (scopes, selector) not in self._touched:
             self._touched.add((scopes, selector))
             for key in ((scope, selector) for scope in ("", *scopes.active)):
@@ -219,9 +213,7 @@ class Resolver:
         return remade
 
     def in_scope(self, value: Any, scopes: Scopes) -> Any:
-        """The user's step or generator, made to run in the scope where it may call
-        configurables of the user's.
-        """
+        """The user's step or generator, made to run in the scope, for what it may call."""
         function, keywords = steps.function_and_keywords(value)
         if not (isinstance(value, Provider) or _can_be_wrapped(function)):
             return value
@@ -244,9 +236,7 @@ class Resolver:
         return _bound(scoped, keywords)
 
     def _users_scope(self, scopes: Scopes) -> list[str]:
-        """One nested scope with the user's bindings of all active ones,
-        since gin is only ever in one.
-        """
+        """One nested scope with the bindings of all active ones, since gin is only ever in one."""
         nested: list[str] = []
         for scope in (scope for scope in scopes.active if scope in self._users_bindings):
             nested += scope.split("/")
@@ -323,9 +313,7 @@ def _bound(function: Any, keywords: Mapping[str, Any]) -> Any:
 
 
 def _map_items(value: Any, function: Callable[[Any], Any]) -> Any:
-    """A list, tuple or dict with `function` applied to its items;
-    the same object if none changes.
-    """
+    """A container with `function` applied to its items; the same object if none changes."""
     if isinstance(value, dict):
         pairs = _map_items(items := list(value.items()), function)
         return value if pairs is items else dict(pairs)

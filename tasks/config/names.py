@@ -39,8 +39,7 @@ def scope_of(name: str) -> str:
 
 
 def register_on_demand(selector: str, modules: Iterable[str]) -> gin_private.Configurable | None:
-    """Makes a function or class of seqio, `tf` or one of `modules` configurable,
-    if `selector` names one.
+    """Makes configurable what `selector` names in seqio, `tf` or one of `modules`.
 
     Registering them all beforehand would make a user's own `tokenize` or `rekey` ambiguous.
     """

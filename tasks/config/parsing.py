@@ -50,9 +50,7 @@ class Parser(config_parser.ParserDelegate):
         self._missing_imports: list[tuple[config_parser.ImportStatement, str]] = []
 
     def parse_file(self, name: str) -> None:
-        """Looks in the working folder, the search paths, the including file's folder,
-        and the package.
-        """
+        """Looks in the working folder, the search paths, beside the includer, and in ours."""
         roots = [*self._search_paths, *map(os.path.dirname, self._open_files[-1:]), PACKAGE_ROOT]
         paths = [os.path.join(root, os.path.expanduser(name)) for root in roots]
         path = next(

@@ -1,6 +1,4 @@
-"""Compiles loops with Numba. Importing this takes a quarter of a second,
-so only code that is running does.
-"""
+"""Compiles loops with Numba. That is slow to import, so only running code imports this."""
 
 from collections.abc import Callable
 from typing import Any

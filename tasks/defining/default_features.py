@@ -9,9 +9,7 @@ import seqio
 import tensorflow as tf
 
 from tasks.bridge import tf_data, tf_specs
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.cache import features as cached_features
 from tasks.cache.build import Build
 from tasks.cache.folder import Cache

@@ -1,6 +1,4 @@
-"""Puts definitions in seqio's own registries,
-where `seqio.get_dataset` and T5X find them by name.
-"""
+"""Puts definitions in seqio's registries, where `seqio.get_dataset` and T5X find them."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias

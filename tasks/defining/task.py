@@ -127,9 +127,7 @@ class Task(Definition, seqio.Task):
         return cache.task_folder if finding.is_in_view(cache) else cache.folder
 
     def assert_cached(self) -> None:
-        """Raises, with the command that mends it,
-        unless the task has a cache that is up to date.
-        """
+        """Raises, with the command that mends it, unless the task's cache is up to date."""
         finding.require(describe(self))
 
     def get_cached_stats(self, split: str = "train") -> Mapping[str, int]:

@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.cache.build import Build
 from tasks.cache.folder import Cache
 from tasks.core import chunks

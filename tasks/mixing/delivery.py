@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.cache import stats
 from tasks.cache.build import Build
 from tasks.core import chunks, randomness
@@ -122,9 +120,7 @@ def measure(task: TaskDescription, request: Request) -> Delivery:
 
 
 def _run(steps: running.Steps, stand_in: Chunk) -> tuple[Chunk, float]:
-    """The steps' examples as an endless stream has them, with no short last window,
-    and their number per input.
-    """
+    """The steps' examples, without a short last window, and their number for each input."""
     carried: dict[str, Any] = {}
     result = steps.on_chunk(stand_in, 0, carried)
     if not carried:
@@ -173,9 +169,7 @@ def _made_up(
 
 
 def _matched(sample: Chunk, histograms: Mapping[str, np.ndarray]) -> Chunk:
-    """Half the sample, chosen to have the whole split's lengths,
-    which removes most of the sampling error.
-    """
+    """Half the sample, with the whole split's lengths, which removes most sampling error."""
     name = max(histograms, key=lambda name: histograms[name].prod(axis=1).sum())
     lengths = np.diff(sample.column(name).offsets.to_numpy())
     by_length = np.argsort(lengths, kind="stable")

@@ -9,9 +9,7 @@ import pyarrow as pa
 import seqio
 import tensorflow as tf
 
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.core import chunks
 from tasks.core.chunks import LOSS_MASK, Chunk
 from tasks.errors import TaskcacheError
@@ -44,9 +42,7 @@ def required_by(tasks: Iterable[TaskDescription]) -> dict[str, Features]:
 
 
 def check(mixture: str, by_task: Mapping[str, Features]) -> None:
-    """Raises unless the tasks agree on their features, except that some may lack
-    `inputs` or a loss mask.
-    """
+    """Raises unless the tasks have the same features. Some may lack `inputs` or a loss mask."""
     owners = {name: task for task in reversed(list(by_task)) for name in by_task[task]}
     for task, own in by_task.items():
         for name, owner in owners.items():

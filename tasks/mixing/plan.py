@@ -121,17 +121,13 @@ class Planner:
         return root
 
     def shares(self, member: TaskDescription | Level) -> dict[str, float]:
-        """Each task's target share: the product of its shares at each level,
-        each in that level's unit.
-        """
+        """Each task's target: the product of its shares at each level, in that level's unit."""
         if not isinstance(member, Level):
             return {member.name: 1.0}
         return _blend([(self.shares(child), weight) for child, weight in self.weigh(member)])
 
     def example_rates(self, member: TaskDescription | Level) -> dict[str, float]:
-        """Each task's share of the examples that gives every member its share
-        of its level's unit.
-        """
+        """The shares of examples that give every member its share of its level's unit."""
         if not isinstance(member, Level):
             return {member.name: 1.0}
         weighed = [(self.example_rates(child), weight) for child, weight in self.weigh(member)]

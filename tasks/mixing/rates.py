@@ -120,9 +120,7 @@ class BySize(Rate):
 
 
 class Examples(BySize):
-    """Weighs by cached examples, or by the source's size if the task is not cached and
-    the source knows it.
-    """
+    """Weighs by cached examples. Without a cache, it asks the source for its size."""
 
     unit = EXAMPLES
 
@@ -140,8 +138,7 @@ class Characters(BySize):
 
 
 class UniMax(Rate):
-    """Gives members equal parts of a budget,
-    except that none is repeated more than `max_epochs` times.
+    """Gives members equal parts of a budget, but repeats none over `max_epochs` times.
 
     Args:
         budget: how many characters the model will receive in all.

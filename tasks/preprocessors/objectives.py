@@ -1,6 +1,4 @@
-"""Training objectives, on chunks: span corruption, prefix LM,
-and documents joined into full windows.
-"""
+"""Training objectives on chunks: span corruption, prefix LM, and joined documents."""
 
 from collections.abc import Mapping
 
@@ -178,9 +176,7 @@ def _corrupt(
 
 
 def _partitions(count: int, total: int, parts: int, *labels: randomness.Label) -> np.ndarray:
-    """`count` rows of `parts` positive numbers that sum to `total`,
-    every such row equally likely.
-    """
+    """`count` rows of `parts` positive numbers that sum to `total`, all equally likely."""
     if parts == 1:
         return np.full((count, 1), total)
     keys = randomness.keys(count * (total - 1), *labels).reshape(count, total - 1)

@@ -1,3 +1,1 @@
-"""Turns a task's cache or source into a stream of examples whose order is a
-function of a position.
-"""
+"""Turns a task's cache or source into a stream of examples that can be resumed."""

@@ -7,9 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 import seqio
 
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.core import chunks
 from tasks.core.chunks import Chunk
 from tasks.errors import TaskcacheError

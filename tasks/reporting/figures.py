@@ -29,9 +29,7 @@ class TaskFigures:
     unknown_share: float | None
     repeated: bool
     dropped: dict[str, int]  # By step before the cache that may filter, the examples.
-    lengths: dict[
-        str, list[int]
-    ]  # By feature, a histogram with a bin for each power of two from 1.
+    lengths: dict[str, list[int]]  # By feature, a histogram with a bin for each power of two.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -106,9 +106,7 @@ def _template(text: str) -> list[tuple[str, str | None]]:
 
 
 def follow(value: Any, name: str) -> Any:
-    """The part of nested dicts and lists that a dotted name such as "answers.text.0" means;
-    KeyError if none.
-    """
+    """What a dotted name such as "answers.text.0" means in a value. KeyError if nothing."""
     if isinstance(value, Mapping) and name in value:
         return value[name]
     head, dot, rest = name.partition(".")

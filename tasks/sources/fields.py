@@ -39,9 +39,7 @@ class InputType:
 
     @property
     def _innermost(self) -> int:
-        """The lists that one array stands for:
-        NumPy checks a whole sequence of numbers or dense vectors at once.
-        """
+        """The lists that one array stands for, since NumPy checks all their numbers at once."""
         return min(self.depth, 1) if self.kind in ("integer_value", "dense_vector") else 0
 
     def checked(self, value: Any, depth: int | None = None) -> Any:

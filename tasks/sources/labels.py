@@ -38,9 +38,7 @@ def paths_by_label(source: FileSource) -> tuple[dict[str, dict[str, str]], str |
 
 
 def label(pattern: str, path: str) -> str:
-    """What the wildcards matched, or else the file's name,
-    in characters that a gin scope may hold.
-    """
+    """What the wildcards matched, or else the file's name, spelled to suit a gin scope."""
     if is_url(pattern):
         pattern, path = remote_files.path_within(pattern), remote_files.path_within(path)
     masked = _ESCAPED.sub("_", os.path.expanduser(pattern).split("://")[-1])

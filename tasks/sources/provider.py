@@ -54,8 +54,7 @@ def provider(
     pool_size: int | None = None,
     keep_in_memory: bool = False,
 ) -> Callable[[Callable[..., Iterator[Any]]], Generator]:
-    """Declares a generator `function(settings, file_name)` of dicts, tuples in declared order,
-    or single values.
+    """Declares a generator `function(settings, file_name)` of dicts, tuples or single values.
 
     Args:
         input_types: `{field: type}` from `tasks.input_types`. A list names its fields `field_0`,

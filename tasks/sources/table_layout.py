@@ -1,6 +1,4 @@
-"""Works out how a table was saved: where its header is, its delimiter,
-and whether its quotes are CSV's.
-"""
+"""Works out how a table was saved: its header, its delimiter and its quoting."""
 
 import csv
 import dataclasses
@@ -110,8 +108,7 @@ def find(
 
 
 def uses_quoting(text: str, width: int) -> bool | None:
-    """Whether a TSV's quotes are CSV's or part of its text, by the first cell that shows;
-    None if none does.
+    """Whether a TSV's quotes are CSV's, by the first cell that shows it. None if none does.
 
     Spreadsheets quote the cells that need it. Most programs write TSV with no quoting at all.
     """

@@ -1,6 +1,4 @@
-"""Finds the source of a function or class,
-in a form that comments and Python's version do not change.
-"""
+"""Finds a function's or class's source, in a form that no comment or new Python changes."""
 
 import ast
 import dataclasses
@@ -192,9 +190,7 @@ def _free_names(code: CodeType) -> set[str]:
 
 
 def _dump(node: Any) -> str:
-    """Like `ast.dump`, without docstrings, annotations,
-    and the empty fields that new Pythons add.
-    """
+    """Like `ast.dump`, without docstrings, annotations, and new Pythons' empty fields."""
     if isinstance(node, list):
         kept = (
             item

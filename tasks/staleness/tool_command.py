@@ -4,9 +4,7 @@ import os
 import shlex
 from collections.abc import Iterable, Sequence
 
-from tasks.bridge.descriptions import (
-    TaskDescription,
-)
+from tasks.bridge.descriptions import TaskDescription
 from tasks.sources import remote_files
 
 # The flags that would repeat what `tasks.load` has done in this process.

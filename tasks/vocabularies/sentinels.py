@@ -6,9 +6,7 @@ import seqio
 
 
 def count_at_end(size: int, piece_of: Callable[[int], str | None]) -> int:
-    """How many of the last pieces are spelled as T5's or mT5's sentinels,
-    the first of them last.
-    """
+    """How many of the last pieces are T5's or mT5's sentinels, in falling order."""
     count = 0
     while count < size:
         piece = piece_of(size - 1 - count) or ""

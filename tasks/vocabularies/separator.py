@@ -27,9 +27,7 @@ class Separator:
 
     @classmethod
     def of(cls, description: dict[str, Any]) -> "Separator | None":
-        """None unless a tokenizer.json shows that a part's ids do not depend on its
-        place or its neighbours.
-        """
+        """None unless a tokenizer.json shows that a text's ids do not depend on its neighbours."""
         added, cutting = (
             description.get("added_tokens") or [],
             json.dumps(description.get("pre_tokenizer")),
