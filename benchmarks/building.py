@@ -137,7 +137,7 @@ def run() -> None:
         timing = ours(kind, f"corpus/formats/*.{suffix}", GPT2)
         harness.compare(f"web as .{suffix}", timing, ".jsonl", web)
     xlmr, bare = (
-        ours("JsonLines", WEB, inputs.XLMR, False, 1),
+        ours("JsonLines", WEB, inputs.XLMR, False, 2),
         harness.call(bare_tokenizer, inputs.XLMR, 1),
     )
     harness.compare("web, XLM-R", xlmr, "bare tokenizer", bare, _about_equal)

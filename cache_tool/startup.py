@@ -18,6 +18,8 @@ import absl.logging
 # TensorFlow and seqio import these at once, and caching seldom uses them.
 # Keras alone takes a second.
 _DEFERRED = ("keras.src.optimizers", "tensorflow_text.python.keras", "pyglove", "flax.linen")
+# Chunks of parsed rows, and later imports, would set the collector off again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_OPTIONS = {-1: 256 << 20, -2: 16 << 20, -3: 32 << 20}
 
@@ -39,6 +41,7 @@ def take_over_process() -> None:
     if "tensorflow" not in sys.modules:
         _keep_freed_memory()
         import_quickly()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         absl.logging.use_absl_handler()
 
 

@@ -43,22 +43,24 @@ def write_spool(path: str, number: int, examples: Chunk, features: Any) -> tuple
     hashes = cleaning.hashes(examples, features)
     entries = np.empty(examples.num_rows, _ENTRY)
     entries["low"], entries["spool"], entries["row"] = hashes["low"], number, range(len(entries))
+    parts = examples.schema.serialize(), examples.serialize()
     with storage.writing(f"{path}.spool") as append:
-        append(examples.schema.serialize())
-        append(examples.serialize())
-    spool = Spool(f"{path}.spool", number, examples.nbytes)
+        for part in parts:
+            append(part)
+    spool = Spool(f"{path}.spool", number, sum(part.size for part in parts))
     return spool, _write(f"{path}.hashes", hashes["high"], entries)
 
 
 def read_spool(spool: Spool, copies: Sequence[Run]) -> tuple[Chunk, int]:
     """A spool's examples without its copies, and how many those were."""
-    examples = pa.ipc.open_stream(storage.read(spool.path)).read_next_batch()
-    key = key_of(spool)
+    ranges = [(spool.path, 0, spool.bytes)]
+    (data,) = storage.read_ranges(chunks.allocate(spool.bytes, np.uint8), ranges)
+    examples, key = pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch(), key_of(spool)
     entries = _entries(runs.merged(copies, key, key + 1))
     rows = entries["row"][entries["spool"] == spool.number]
-    return chunks.take(examples, np.delete(np.arange(len(examples)), rows)) if len(
-        rows
-    ) else examples, len(rows)
+    if len(rows):
+        examples = chunks.take(examples, np.delete(np.arange(len(examples)), rows))
+    return examples, len(rows)
 
 
 def key_of(spool: Spool) -> int:

@@ -26,6 +26,7 @@ from tasks.vocabularies.threads import only_the_callers
 _PATIENCE_SECONDS = 1.0
 # Python steps get processes once they take this share of the time, in which threads only wait.
 _PYTHON_SHARE = 0.5
+_START_SECONDS = 5.0  # About what starting a process costs.
 
 RunJob = Callable[[Job], None]
 
@@ -57,7 +58,7 @@ class LocalEngine:
                 runner = self._in_processes(workers, advance)
             else:
                 workers = self._asked_workers or cores.default_workers(cores.THREAD_BYTES)
-                runner = self._on_threads(workers, advance)
+                runner = self._on_threads(workers, total_bytes - done_bytes, advance)
             with runner as run_job, ThreadPoolExecutor(workers) as pool:
                 self._run_all(pool, run_job, jobs)
 
@@ -86,16 +87,19 @@ class LocalEngine:
             raise
 
     @contextlib.contextmanager
-    def _on_threads(self, workers: int, advance: Callable[[int], None]) -> Iterator[RunJob]:
+    def _on_threads(
+        self, workers: int, total_bytes: int, advance: Callable[[int], None]
+    ) -> Iterator[RunJob]:
         """A job's thread reads its parts, and a shared pool does them, so one file is enough."""
         helpers = _Helpers(
-            min(workers - 1, self._process_count), self._start_worker, self._in_worker
+            min(workers - 1, self._process_count), total_bytes, self._start_worker, self._in_worker
         )
         room = threading.Semaphore(workers + 1)  # Bounds the parts that wait in memory.
 
         def do_part(part: Callable[[], Any], size: int) -> Any:
             try:
                 result = helpers.run(part)
+                helpers.done_bytes += size
                 advance(size)
                 return result
             except BaseException:
@@ -179,10 +183,12 @@ class _Helpers:
     def __init__(
         self,
         count: int,
+        total_bytes: int,
         start_worker: Callable[[Callable[[], None]], None],
         in_worker: Callable[[GroupPart], Any],
     ) -> None:
         self._unstarted = iter(range(count))
+        self._total_bytes, self.done_bytes = total_bytes, 0
         self._start_worker, self._in_worker = start_worker, in_worker
         self._idle = threading.Semaphore(0)
         self._start, self._python_before = time.perf_counter(), python_steps.seconds_spent()
@@ -190,9 +196,9 @@ class _Helpers:
     def run(self, part: Callable[[], Any]) -> Any:
         """In an idle process, or else on this thread."""
         in_python = python_steps.seconds_spent() - self._python_before
-        is_slow = in_python > max(
-            _PATIENCE_SECONDS, _PYTHON_SHARE * (time.perf_counter() - self._start)
-        )
+        least = max(_PATIENCE_SECONDS, _PYTHON_SHARE * (time.perf_counter() - self._start))
+        to_come = in_python * (self._total_bytes - self.done_bytes) / max(1, self.done_bytes)
+        is_slow = in_python > least and to_come > _START_SECONDS
         # Each process would have state of its own.
         if not isinstance(part, GroupPart) or not in_python or observing.keeps_state(part.task):
             return part()

@@ -164,6 +164,7 @@ def test_another_function_makes_the_cache_stale(tool):
 
 def test_a_slow_function_gets_more_processes_and_the_same_bytes(tool, monkeypatch):
     monkeypatch.setattr("cache_tool.engines.local._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("cache_tool.engines.local._START_SECONDS", 0.01)
     monkeypatch.setattr("cache_tool.building.units._MIN_BYTES", 1000)
     monkeypatch.setattr("cache_tool.building.units._UNITS", 200)
     write_code("mine.py", MODULE.format(pid=os.getpid()))
