@@ -15,6 +15,7 @@ from tasks.preprocessors.turn_frames import (
     Lead,
     Start,
     TurnFrames,
+    for_probes,
     marked,
     message_of,
     unknown_mask,
@@ -49,10 +50,11 @@ class Answers:
         if blocks:
             return text, self._spans_of_blocks(text, blocks, is_trained)
         spans: list[int] = []
+        shared = for_probes(values)
         for index in itertools.compress(answers, is_trained):
-            start = self._frames.start(_lead(roles, extras, index), variables)
+            start = self._frames.start(_lead(roles, extras, index), shared)
             calls = extras[index] if "tool_calls" in messages[index] else ""
-            stop = self._stop(text, ends, index, self._frames.end(calls, variables))
+            stop = self._stop(text, ends, index, self._frames.end(calls, shared))
             spans += _start(text, ends, index, start), stop
         if spans != sorted(spans):
             raise unknown_mask("does not keep the messages in order")

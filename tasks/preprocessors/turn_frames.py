@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tasks.vocabularies.chat_template import ChatTemplate, ConversationError, Message, marker
 
@@ -12,6 +12,11 @@ from tasks.vocabularies.chat_template import ChatTemplate, ConversationError, Me
 Lead = tuple[tuple[str, str], ...]
 
 QUESTION: Lead = (("user", ""),)
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": _PARAMETERS},
+}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -24,7 +29,7 @@ class Start(NamedTuple):
 
 
 class TurnFrames:
-    """`special` matches the tokenizer's special tokens. `variables` are always JSON."""
+    """`special` matches the tokenizer's special tokens. `variables` are from `for_probes`."""
 
     def __init__(self, template: ChatTemplate, special: re.Pattern[str]) -> None:
         self._template, self._special = template, special
@@ -83,6 +88,13 @@ class TurnFrames:
         if start is None:
             raise unknown_mask(f"leaves out a last message of '{lead[-1][0]}'")
         return text[start:], {label: place - start for label, place in found.items()}
+
+
+def for_probes(values: dict[str, Any]) -> str:
+    """A conversation's variables as JSON, with made-up tools, so that many share what is learnt."""
+    if "tools" in values:
+        values = {**values, "tools": [_TOOL]}
+    return json.dumps(values) if values else ""
 
 
 def unknown_mask(reason: str) -> ConversationError:
