@@ -25,10 +25,15 @@ class Setup:
     arguments: list[str]  # The whole command line, for messages.
     run: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
+    @property
+    def is_applied(self) -> bool:
+        """Whether this process has the definitions."""
+        return self.run in _applied
+
     def apply(self) -> None:
         """Loads the definitions, once in each process."""
         with _lock:
-            if self.run in _applied:
+            if self.is_applied:
                 return
             startup.take_over_process()  # For a worker. The tool itself has imported `tasks`.
             import seqio

@@ -20,7 +20,13 @@ arguments = parser.parse_args()
 
 tasks.load(modules=arguments.definitions)
 settings = transformers.TrainingArguments(
-    "trained", per_device_train_batch_size=2, use_cpu=not torch.cuda.is_available(), report_to=[]
+    "trained",
+    per_device_train_batch_size=2,
+    use_cpu=not torch.cuda.is_available(),
+    report_to=[],
+    logging_steps=1,
+    save_strategy="no",
+    ddp_find_unused_parameters=False,
 )
 rows_per_device = settings.per_device_train_batch_size * settings.gradient_accumulation_steps
 # No shard_info: Trainer reads on one process, and hands the rows out itself.
@@ -33,9 +39,16 @@ dataset = tasks.Loader(
     num_epochs=1,
     global_batch_size=rows_per_device * settings.world_size,
 ).as_torch(rows=True)
+# One pass counts the steps of an epoch. The next loop over the dataset starts again.
 settings.max_steps = sum(1 for _ in dataset) // (rows_per_device * settings.world_size)
 
 load = tiny_model if arguments.tiny else transformers.AutoModelForCausalLM.from_pretrained
-trainer = transformers.Trainer(load(arguments.model), settings, train_dataset=dataset)
+trainer = transformers.Trainer(
+    load(arguments.model),
+    settings,
+    train_dataset=dataset,
+    processing_class=transformers.AutoTokenizer.from_pretrained(arguments.model),
+    data_collator=transformers.default_data_collator,  # The rows are padded already.
+)
 trainer.train()
 trainer.save_model()

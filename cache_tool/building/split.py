@@ -188,7 +188,7 @@ class SplitBuild:
             copies, own = yield from duplicates.stages(found, earlier, self._workspace, work)
             hashes.append(own)
             later = [job.for_spool(spool, copies) for job, spool in spools]
-            yield Stage("preprocessing what is no copy", list(later))
+            yield Stage("preprocessing after deduplicate", list(later))
             found, _ = self._results(later, findings)
         if not found and not self._earlier:
             with locating_errors(self._task.name, self._split):

@@ -4,15 +4,13 @@ Jobs pass their data through the cache folder.
 """
 
 import contextlib
-import hashlib
 import os
-import pickle
 import sys
 import uuid
 from typing import Any
 
 from cache_tool.building.jobs import Job
-from cache_tool.engines import worker
+from cache_tool.engines import bundles
 from cache_tool.setup import Setup
 from tasks.cache import storage
 from tasks.errors import TaskcacheError
@@ -21,8 +19,6 @@ from tasks.errors import TaskcacheError
 _LOCAL_RUNNER = "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 _DASK_RUNNER = "--runner=apache_beam.runners.dask.dask_runner.DaskRunner"
 _RUNNERS = {"--runner=directrunner": _LOCAL_RUNNER, "--runner=daskrunner": _DASK_RUNNER}
-# Runners limit a pipeline's size. So the jobs are in a file, and it names this many parts at most.
-_MOST_BUNDLES = 20_000
 
 
 class BeamEngine:
@@ -50,12 +46,12 @@ class BeamEngine:
         beam = self._beam
         print(f"{label}: {len(jobs):,} jobs on Beam", file=sys.stderr)
         listing = os.path.join(os.path.dirname(jobs[0].path), f"{uuid.uuid4().hex}.jobs")
-        bundles = _write_bundles(listing, jobs)
+        parts = bundles.write(listing, jobs)
         pipeline = beam.Pipeline(
             options=beam.options.pipeline_options.PipelineOptions(self._options)
         )
-        spread = pipeline | beam.Create(bundles) | beam.Reshuffle()
-        _ = spread | beam.Map(worker.run_bundle, listing, self._setup, self._definitions)
+        spread = pipeline | beam.Create(parts) | beam.Reshuffle()
+        _ = spread | beam.Map(bundles.run, listing, self._setup, self._definitions)
         result = pipeline.run()
         with getattr(result, "client", contextlib.nullcontext()):  # Dask's runner leaves it open.
             result.wait_until_finish()
@@ -68,15 +64,3 @@ class BeamEngine:
 
     def close(self) -> None:
         """Pipelines leave nothing running."""
-
-
-def _write_bundles(path: str, jobs: list[Job]) -> list[worker.Bundle]:
-    size = -(-len(jobs) // _MOST_BUNDLES)
-    bundles, start = [], 0
-    with storage.writing(path) as append:
-        for first in range(0, len(jobs), size):
-            data = pickle.dumps([pickle.dumps(job) for job in jobs[first : first + size]])
-            bundles.append((start, len(data), hashlib.sha256(data).digest()))
-            append(data)
-            start += len(data)
-    return bundles

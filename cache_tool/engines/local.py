@@ -2,13 +2,12 @@
 
 import concurrent.futures
 import contextlib
-import multiprocessing
 import pickle
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from cache_tool import progress
@@ -18,7 +17,6 @@ from cache_tool.building.pass_one import GroupPart
 from cache_tool.engines import worker
 from cache_tool.setup import Setup
 from tasks.core import cores
-from tasks.errors import TransientError
 from tasks.preprocessors import python_steps
 from tasks.vocabularies.threads import only_the_callers
 
@@ -43,11 +41,7 @@ class LocalEngine:
         self._stopping = threading.Event()
         # Processes start when they are first given work, and serve all tasks.
         self._process_count = (workers or cores.default_workers(cores.PROCESS_BYTES)) - 1
-        context = multiprocessing.get_context("spawn")
-        lifeline, self._lifeline = context.Pipe(duplex=False)
-        self._processes = ProcessPoolExecutor(
-            max(1, self._process_count), context, worker.end_with, (lifeline,)
-        )
+        self._processes = worker.Processes(max(1, self._process_count))
 
     def run(self, label: str, jobs: list[Job], done_bytes: int) -> None:
         """Returns when all jobs are done. After an error or Ctrl-C, it lets running parts end."""
@@ -65,8 +59,7 @@ class LocalEngine:
     def close(self) -> None:
         """Ends the worker processes, also in the middle of a job."""
         self._stopping.set()
-        self._lifeline.close()
-        self._processes.shutdown(cancel_futures=True)
+        self._processes.close()
 
     def _run_all(self, pool: ThreadPoolExecutor, run_job: RunJob, jobs: list[Job]) -> None:
         def run_or_stop_all(job: Job) -> None:
@@ -168,13 +161,7 @@ class LocalEngine:
         self._processes.submit(self._setup.apply).add_done_callback(lambda _: when_started())
 
     def _in_worker(self, work: Job | GroupPart) -> Any:
-        arguments = pickle.dumps(work), self._setup, self._definitions
-        try:
-            return self._processes.submit(worker.run, *arguments).result()
-        except concurrent.futures.BrokenExecutor:
-            raise TransientError(
-                "A worker process died, perhaps for lack of memory. Try fewer --workers."
-            ) from None
+        return self._processes.call(worker.run, pickle.dumps(work), self._setup, self._definitions)
 
 
 class _Helpers:

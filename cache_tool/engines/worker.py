@@ -3,17 +3,16 @@
 It imports no TensorFlow until it has a job.
 """
 
-import hashlib
+import concurrent.futures
 import multiprocessing.connection
 import os
 import pickle
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from cache_tool.setup import Setup
-
-Bundle = tuple[int, int, bytes]  # Its start in a file, its size, and its SHA-256.
 
 _observers: dict[tuple[str, str], Any] = {}  # By run and task.
 
@@ -33,28 +32,6 @@ def run(job: bytes, setup: Setup, definitions: dict[str, Any]) -> Any:
         return loaded() if isinstance(loaded, GroupPart) else loaded.run()
 
 
-def run_bundle(bundle: Bundle, path: str, setup: Setup, definitions: dict[str, Any]) -> None:
-    """Does the jobs in one part of a file."""
-    setup.apply()
-    import numpy as np
-
-    from tasks import TaskcacheError
-    from tasks.cache import storage
-
-    start, size, digest = bundle
-    try:
-        (data,) = storage.read_ranges(np.empty(size, np.uint8), [(path, start, size)])
-    except storage.MissingFileError:
-        raise TaskcacheError(
-            f"A worker cannot see {path}. All must see the cache folder under the same path."
-        ) from None
-    # Whoever can write to the cache folder must not be able to run code here.
-    if hashlib.sha256(data).digest() != digest:
-        raise TaskcacheError(f"{path} is not as the tool wrote it.")
-    for job in pickle.loads(data):
-        run(job, setup, definitions)
-
-
 def _checked_observer(name: str, expected: dict[str, Any]) -> Any:
     from cache_tool import selection
     from cache_tool.building.observing import Observer
@@ -68,16 +45,40 @@ def _checked_observer(name: str, expected: dict[str, Any]) -> Any:
         own = definition.take(task)
     if change := next(definition.changes(expected, own.record, expected["features"]), None):
         raise TaskcacheError(
-            f"A worker defines '{name}' differently from the tool's own process: {change}.",
-            remedy="If it has served an earlier command, start it anew.",
+            f"A worker defines '{name}' differently from the tool's own process: {change}."
         )
     definition.remember_state(task)  # Another task may have the same steps.
     observer.packages, observer.snapshot = own.packages, definition.snapshot(task)
     return observer
 
 
-def end_with(lifeline: multiprocessing.connection.Connection) -> None:
-    """Makes a local worker end when the tool closes its end of a pipe, or itself ends."""
+class Processes:
+    """Worker processes. They start when they are first given work, and end with this process."""
+
+    def __init__(self, count: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._pool = concurrent.futures.ProcessPoolExecutor(count, context, _end_with, (lifeline,))
+        self.submit = self._pool.submit
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """What the function returns in one of them."""
+        try:
+            return self.submit(function, *arguments).result()
+        except concurrent.futures.BrokenExecutor:
+            from tasks.errors import TransientError
+
+            raise TransientError(
+                "A worker process died, perhaps for lack of memory. Try fewer --workers."
+            ) from None
+
+    def close(self) -> None:
+        """Ends them, also in the middle of a job."""
+        self._lifeline.close()
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _end_with(lifeline: multiprocessing.connection.Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def wait() -> None:

@@ -20,6 +20,7 @@ from tasks.core.chunks import LOSS_MASK, Chunk
 from tasks.core.stable_names import stable_name
 from tasks.errors import TaskcacheError
 from tasks.preprocessors import starts, tokens
+from tasks.preprocessors.loss_masks import LossMask, fit_turns, has_mask
 from tasks.vocabularies import markers
 
 _KEYS = ("input_ids", "labels", "position_ids")
@@ -77,9 +78,8 @@ class CausalLM(seqio.FeatureConverter):
         self, ds: tf.data.Dataset, task_feature_lengths: Mapping[str, int]
     ) -> tf.data.Dataset:
         reading = getattr(ds, _READING, None) or self._reading_of(ds, task_feature_lengths)
-        has_mask = LOSS_MASK in ds.element_spec
-        made = CausalFeatures.of_task(self, task_feature_lengths, reading.features, has_mask)
-        names = [*task_feature_lengths, *[LOSS_MASK] * has_mask]
+        made = CausalFeatures.of_task(self, task_feature_lengths, reading.features)
+        names = [*task_feature_lengths, *[LOSS_MASK] * made.has_mask]
         examples = reading.again().map(
             tf_data.without_autograph(lambda example: {name: example[name] for name in names})
         )
@@ -101,7 +101,7 @@ class CausalLM(seqio.FeatureConverter):
         features = dict.fromkeys(names, seqio.Feature(self._vocabulary))
         bos_id = markers.added_start_id(self._vocabulary)
         if LOSS_MASK in dataset.element_spec:
-            return Reading(features, lambda: dataset)
+            return Reading(features | {LOSS_MASK: LossMask()}, lambda: fit_turns(dataset, lengths))
         if "inputs" in features:
             dataset = starts.join_to_prompt(dataset, bos_id, self._vocabulary.eos_id)
         if bos_id is not None:
@@ -123,7 +123,6 @@ class CausalFeatures(ModelFeatures):
         converter: CausalLM,
         limits: Mapping[str, int],
         features: Mapping[str, seqio.Feature],
-        has_mask: bool,
     ) -> "CausalFeatures":
         """For examples with these output features."""
         names = ("inputs", "targets") if "inputs" in features else ("targets",)
@@ -139,7 +138,7 @@ class CausalFeatures(ModelFeatures):
             bos_id=0,
             loss_on_targets_only=True,
             checks_lengths=True,
-            has_mask=has_mask,
+            has_mask=has_mask(features),
             pad_id=markers.padding_id(features["targets"].vocabulary),
         )
 

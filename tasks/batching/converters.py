@@ -50,7 +50,7 @@ def on_chunks(
 ) -> ModelFeatures:
     """The work of a converter that `runs_on_chunks`."""
     if isinstance(converter, CausalLM):
-        return CausalFeatures.of_task(converter, lengths, features, has_mask(features))
+        return CausalFeatures.of_task(converter, lengths, features)
     return ModelFeatures.of(with_start_id(converter, features), lengths, has_mask(features))
 
 

@@ -37,7 +37,9 @@ class TorchDataset(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._check_caller()
-        self._rewind_if_ended()
+        if self._has_ended:
+            self._start_again()
+            self._has_ended = False
         yield from self._rest_of_batch()
         for batch in self._loader:
             tensors = {name: _tensor(array) for name, array in batch.items()}
@@ -48,19 +50,18 @@ class TorchDataset(torch.utils.data.IterableDataset):
             yield from self._rest_of_batch()
         self._has_ended = True
 
-    def state_dict(self) -> dict[str, str]:
-        """The loader's state, as one string, which any kind of checkpoint can hold."""
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's state is one string in it, which any kind of checkpoint can hold."""
         if self._rows:
             raise TaskcacheError("A state can be saved only after the last row of a batch.")
-        self._rewind_if_ended()
-        return {"loader": json.dumps(self._loader.get_state())}
+        return {"loader": json.dumps(self._loader.get_state()), "has_ended": self._has_ended}
 
-    def load_state_dict(self, state: Mapping[str, str], allow: Collection[str] = ()) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], allow: Collection[str] = ()) -> None:
         """As `Loader.set_state`."""
         if not isinstance(state, Mapping) or not isinstance(state.get("loader"), str):
             raise TaskcacheError(f"This is not what state_dict returns: {state!r:.80}")
         self._loader.set_state(json.loads(state["loader"]), allow)
-        self._rows, self._has_ended = [], False
+        self._rows, self._has_ended = [], bool(state.get("has_ended"))
 
     def __reduce__(self) -> NoReturn:
         raise _no_workers()
@@ -69,21 +70,31 @@ class TorchDataset(torch.utils.data.IterableDataset):
         while self._rows:
             yield self._rows.pop()
 
-    def _rewind_if_ended(self) -> None:
-        if self._has_ended:
-            self._start_again()
-            self._has_ended = False
-
     def _check_caller(self) -> None:
         if torch.utils.data.get_worker_info() is not None:
             raise _no_workers()
-        callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+        frames = [frame for frame, _ in traceback.walk_stack(None)]
+        for frame in frames:
+            if frame.f_code.co_qualname == "_IterableDatasetFetcher.fetch":
+                _check_collator(frame.f_locals["self"].collate_fn)
+        callers = (frame.f_code.co_qualname for frame in frames)
         if self._is_divided and any(name.startswith(_DIVIDING) for name in callers):
             raise TaskcacheError(
                 "Trainer and Accelerate divide a dataset among the processes themselves, so with"
                 " shard_info most of the data would never be read.",
                 remedy="Leave out shard_info, or do not give the DataLoader to Accelerate.",
             )
+
+
+def _check_collator(collator: Any) -> None:
+    """Trainer wraps its collator, and chooses a padding one if it is given a tokenizer."""
+    collator = getattr(collator, "data_collator", collator)
+    if type(collator).__module__.startswith("transformers.") and hasattr(collator, "tokenizer"):
+        raise TaskcacheError(
+            f"{type(collator).__name__} would add an attention mask, with which attention crosses"
+            " from one packed document to the next. The rows are padded already.",
+            remedy="Give data_collator=transformers.default_data_collator.",
+        )
 
 
 def _tensor(array: np.ndarray) -> Any:

@@ -100,4 +100,11 @@ def _for_causal_lm(
     if "inputs" in task.output_features and not are_bare:
         ends = {"bos_id": bos_id, "eos_id": vocabulary.eos_id}
         added.append(functools.partial(starts.join_to_prompt, **ends))
+    has_own_way = task.has_own_get_dataset or task.has_own_reading
+    if has_own_way and (added or "inputs" in task.output_features):
+        raise TaskcacheError(
+            "Its class reads in its own way, so CausalLM cannot place its BOS and EOS.",
+            remedy="Give its get_dataset to CausalLM(vocabulary=...) yourself.",
+            task=task.name,
+        )
     return [*after[:place], *added, *after[place:]]

@@ -91,3 +91,13 @@ def test_a_prompt_is_joined_to_its_answer_and_has_no_loss(tool, eos_in_cache):
         tasks.CausalLM()(dataset.take(1), lengths)
     with pytest.raises(tasks.TaskcacheError, match="needs the lengths of \\['inputs', 'targets'"):
         tasks.Loader("mix", {"targets": 8}, converter, **ONCE)
+
+
+def test_a_task_that_reads_in_its_own_way_is_refused_if_it_needs_a_bos():
+    class Own(tasks.Task):
+        def get_dataset(self, *arguments, **options):
+            return super().get_dataset(*arguments, **options)
+
+    task = Own("t", tasks.Text(helpers.write("t.txt", ["a"])), vocabulary=styles.model("llama"))
+    with pytest.raises(tasks.TaskcacheError, match="cannot place its BOS"):
+        tasks.Loader(task, {"targets": 8}, tasks.CausalLM(), **ONCE)

@@ -39,7 +39,7 @@ def test_features_are_seqios_row_for_row(kind, pack):
     chunk = pa.RecordBatch.from_pylist(
         examples, pa.schema(dict.fromkeys(lengths, pa.large_list(pa.int32())))
     )
-    features = ModelFeatures.of(converter, lengths)
+    features = ModelFeatures.of(converter, lengths, has_mask=False)
     rows = (
         arrangement.packed(features.lengths(chunk), features.widths)
         if pack

@@ -238,6 +238,9 @@ def test_the_mask_survives_caching_mixing_packing_and_resuming(tool, small_group
     assert sorted(documents(batches)) == expected
     through_seqio = seqio.get_dataset("mix", {"targets": 400}, tasks.CausalLM(), use_cached=True)
     assert sorted(documents(through_seqio.as_numpy_iterator())) == expected
+    unknown = mix.get_dataset({"targets": 400}, num_epochs=1).filter(lambda _: True)
+    converted = tasks.CausalLM(vocabulary="llama")(unknown, {"targets": 400})
+    assert len(list(documents(converted.as_numpy_iterator()))) == len(expected)
     keys = "decoder_target_tokens", "decoder_loss_weights", "decoder_positions"
     shifted = sorted(documents(loader(seqio.LMFeatureConverter(pack=True)), *keys))
     assert shifted == [(ids[1:], mask[1:]) for ids, mask in expected]

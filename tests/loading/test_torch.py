@@ -61,6 +61,18 @@ def test_what_would_repeat_or_lose_batches_is_refused():
             list(prepared)
 
 
+def test_trainers_padding_collator_is_refused(monkeypatch):
+    monkeypatch.syspath_prepend(helpers.ROOT / "examples")
+    trainer = transformers.Trainer(
+        __import__("tiny_model").tiny_model("bytes"),
+        transformers.TrainingArguments("trained", max_steps=1, use_cpu=True, report_to=[]),
+        train_dataset=loader(helpers.text_task("t", ["a"])).as_torch(rows=True),
+        processing_class=transformers.AutoTokenizer.from_pretrained(styles.model("smol")),
+    )
+    with pytest.raises(tasks.TaskcacheError, match="would add an attention mask"):
+        trainer.train()
+
+
 def test_the_page_on_pytorch_runs(tool):
     pages.write_files()
     assert pages.run(DOCS / "pytorch.md", tool)

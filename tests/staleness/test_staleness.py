@@ -129,7 +129,7 @@ def test_what_does_not_change_the_examples_does_not_rebuild(built, tool, monkeyp
         list(task.get_dataset(None))
         assert len(list(task.get_dataset(None, use_cached=True))) == 2
         assert "built" not in tool(FLAG, "--workers=1").out
-        monkeypatch.setattr(file_hashes, "_read_hashes", None)
+        monkeypatch.setattr(file_hashes, "read_hashes", None)
         assert "built" not in tool(FLAG).out
     finally:
         helpers.forget_definitions()

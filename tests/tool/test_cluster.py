@@ -6,7 +6,7 @@ import pathlib
 import subprocess
 import time
 
-from cache_tool.engines import beam
+from cache_tool.engines import bundles
 from tests import helpers, servers
 from tests.helpers import prose
 
@@ -14,27 +14,29 @@ WORKERS = 3
 MODULE = """
 import tasks
 
-steps = [tasks.preprocessors.python_filter(lambda example: True), tasks.preprocessors.deduplicate]
-tasks.register(tasks.Task("a", tasks.Text("{url}/data/*"), vocabulary="bytes", prepare=steps))
+BLOCKED = open("blocked.txt").read()
+steps = tasks.preprocessors
+prepare = [steps.python_filter(lambda example: example["targets"] != BLOCKED), steps.deduplicate]
+source = tasks.Text("{url}/data/*")
+tasks.register(tasks.Task("a", source, vocabulary="bytes", prepare=prepare, version="1"))
 """
-# Each worker notes its jobs. The one that gets a certain job dies between its files and its result.
+# Each worker notes that it got work. The first that comes to a shard is killed while it writes.
 PRELOAD = f"""
-import os, pathlib, time
-from cache_tool.engines import worker
+import os, pathlib, sys, threading, time
+from cache_tool.engines import bundles
 
-def run(job, setup, definitions, run=worker.run):
+def run(bundle, path, *rest, run=bundles.run):
+    sys.path[:] = [each for each in sys.path if each not in ("", os.getcwd())]  # As `dask worker` has it.
     pathlib.Path("pids", str(os.getpid())).touch()
     deadline = time.time() + 60
-    while b"UnitJob" in job and len(os.listdir("pids")) < {WORKERS} and time.time() < deadline:
+    while "level-0" in path and len(os.listdir("pids")) < {WORKERS} and time.time() < deadline:
         time.sleep(0.05)  # Or one that started first might finish these small jobs alone.
-    if b"SpoolJob" in job and b"level-0/5-" in job and not os.path.exists("killed"):
-        from cache_tool.building.jobs import Job
-
+    if "level-1" in path and not bundle[0] and not os.path.exists("killed"):
         pathlib.Path("killed").touch()
-        Job.finish = lambda *_: os.kill(os.getpid(), 9)
-    return run(job, setup, definitions)
+        threading.Timer(0.02, os.kill, (os.getpid(), 9)).start()
+    return run(bundle, path, *rest)
 
-worker.run = run
+bundles.run = run
 """
 
 
@@ -63,13 +65,13 @@ def cluster():
 
 def test_all_workers_share_a_build_that_survives_the_death_of_one(tool, monkeypatch):
     monkeypatch.setattr("cache_tool.building.units._MIN_BYTES", 1000)
-    monkeypatch.setattr(beam, "_MOST_BUNDLES", 8)
+    monkeypatch.setattr(bundles, "_MOST_BUNDLES", 8)
     os.mkdir("pids")
     with servers.bucket("s3", monkeypatch) as bucket, cluster() as on_dask:
         files = bucket.filesystem
 
-        def build_on_both(*flags):
-            flags = "--module_import=defs", "--min_shards=3", "--ignore_other_caches", *flags
+        def build_on_both():
+            flags = "--module_import=defs", "--min_shards=3", "--ignore_other_caches"
             tool(*flags, f"--output_cache_dir={bucket.url}/cache", on_dask)
             tool(*flags, "--output_cache_dir=disk")
             files.get(f"{bucket.url}/cache", copy := f"copy{time.time()}", recursive=True)
@@ -83,14 +85,14 @@ def test_all_workers_share_a_build_that_survives_the_death_of_one(tool, monkeypa
         for part in range(4):
             lines = [*prose(400)[part::4], "twice"]
             files.pipe(f"{bucket.url}/data/{part}", "\n".join(lines).encode())
+        helpers.write("blocked.txt", "nothing")
         helpers.write("defs.py", MODULE.format(url=bucket.url))
         build_on_both()
         assert len(os.listdir("pids")) == WORKERS and os.path.exists("killed")
         assert helpers.stats("a", root="disk")["examples"] == 401
 
-        # The same workers serve the next commands.
-        files.pipe(f"{bucket.url}/data/4", b"new")
+        # The same workers serve the next command, and keep nothing of what the first has read.
+        helpers.write("blocked.txt", "twice")
+        helpers.forget_definitions()
         build_on_both()
-        files.pipe(f"{bucket.url}/data/5", b"\xff")
-        flags = "--module_import=defs", f"--output_cache_dir={bucket.url}/cache", on_dask
-        tool(*flags, fails="line 1: the bytes are not valid")
+        assert helpers.stats("a", root="disk")["examples"] == 400

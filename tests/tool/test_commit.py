@@ -30,7 +30,8 @@ FORKER = """
 import os, sys, time
 from cache_tool import main, startup
 startup.take_over_process()
-import tasks
+import numpy, tasks.cache.varints
+tasks.cache.varints.encoded(numpy.arange(1), [0]), tasks.cache.varints.encoded(numpy.int32([]), [0])
 rename = os.replace
 os.replace = lambda *a, **k: (time.sleep(0.005), rename(*a, **k))
 for line in sys.stdin:
