@@ -10,6 +10,7 @@ os.environ.update(
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 import dataclasses
+import gc
 import sys
 
 import hypothesis
@@ -21,6 +22,9 @@ import tensorflow_datasets as tfds
 from tasks.reading import sizes as order_sizes
 from tests import helpers
 
+# The collector would scan the libraries' objects again and again.
+gc.freeze()
+gc.set_threshold(20_000)
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
 hypothesis.settings.register_profile(
     "quick",

@@ -17,7 +17,9 @@ from tests.helpers import prose, write
 
 # Its workers are forked, since importing the libraries in each would take minutes in all.
 _TORCHRUN = """
-import json, os, socket, sys, torch.distributed.run, transformers, tasks
+import gc
+gc.disable()
+import json, os, socket, sys, torch.distributed.run, transformers, tasks, tasks.batching.kernels
 transformers.LlamaForCausalLM
 compute_loss = transformers.Trainer.compute_loss
 

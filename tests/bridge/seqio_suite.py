@@ -3,6 +3,7 @@
 It changes seqio for good, so it is a program of its own.
 """
 
+import gc
 import importlib
 import json
 import sys
@@ -44,6 +45,7 @@ def use_our_classes():
 
 def main(names):
     modules = [importlib.import_module(f"seqio.{name}") for name in names]
+    gc.freeze()
     result = unittest.TestResult()
     with tempfile.TemporaryDirectory() as folder:
         flags.FLAGS(["seqio_suite", f"--test_tmpdir={folder}"])

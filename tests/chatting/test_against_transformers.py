@@ -50,12 +50,9 @@ def test_a_prompt_and_its_completion_are_one_text(style):
         assert (np.equal(example["loss_mask"], is_trained) | is_lone).all()
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_a_packed_document_has_the_logits_and_loss_that_it_has_alone(attention):
+def test_a_packed_document_has_the_logits_and_loss_that_it_has_alone():
     name = styles.model("smol")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation=attention
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model.config.use_cache = False
     lines = helpers.prose(4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

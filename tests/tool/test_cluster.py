@@ -72,8 +72,9 @@ def test_all_workers_share_a_build_that_survives_the_death_of_one(tool, monkeypa
 
         def build_on_both():
             flags = "--module_import=defs", "--min_shards=3", "--ignore_other_caches"
-            tool(*flags, f"--output_cache_dir={bucket.url}/cache", on_dask)
-            tool(*flags, "--output_cache_dir=disk")
+            for place in ([f"{bucket.url}/cache", on_dask], ["disk"]):
+                helpers.forget_definitions()
+                tool(*flags, "--output_cache_dir", *place)
             files.get(f"{bucket.url}/cache", copy := f"copy{time.time()}", recursive=True)
             for part in ("*/*.tfrecord", "*/*.rows", "*/index.npz"):
                 ours, theirs = (
@@ -93,6 +94,5 @@ def test_all_workers_share_a_build_that_survives_the_death_of_one(tool, monkeypa
 
         # The same workers serve the next command, and keep nothing of what the first has read.
         helpers.write("blocked.txt", "twice")
-        helpers.forget_definitions()
         build_on_both()
         assert helpers.stats("a", root="disk")["examples"] == 400

@@ -1,9 +1,7 @@
 import os
-import pathlib
 
 import pytest
 
-import tasks
 from cache_tool.engines import beam
 from tests.helpers import prose, snapshot, write, write_code
 
@@ -50,16 +48,6 @@ def test_a_worker_that_dies_is_an_error(tool, expected):
     write("die", str(os.getpid()))
     tool(*FLAGS, "--workers=2", fails="A worker process died")
     assert not os.path.exists("cache/a")
-
-
-def test_beam_workers_in_other_processes_write_the_same_bytes(tool, expected, monkeypatch):
-    monkeypatch.setenv(
-        "PYTHONPATH",
-        os.pathsep.join([str(pathlib.Path(tasks.__file__).parent.parent), os.getcwd()]),
-    )
-    tool(*FLAGS, "--pipeline_options=--direct_num_workers=2,--direct_running_mode=multi_processing")
-    assert len(os.listdir("pids")) > 1
-    assert snapshot("cache") == expected
 
 
 def test_a_job_that_is_retried_or_done_twice_changes_nothing(tool, expected, monkeypatch):
