@@ -1,6 +1,7 @@
 """The step that turns conversations into ids and a loss mask."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from tasks.preprocessors.answers import Answers
 from tasks.preprocessors.steps import Trait, chunk_step, with_traits
 from tasks.preprocessors.tokens import PRETOKENIZED
 from tasks.vocabularies import markers
-from tasks.vocabularies.boundaries import boundaries_of
+from tasks.vocabularies.boundaries import Boundaries, boundaries_of
 from tasks.vocabularies.chat_template import ChatTemplate, ConversationError
 from tasks.vocabularies.hugging_face import HuggingFace
 
@@ -26,6 +27,12 @@ _WITHOUT_TEMPLATE = ["prompt", "completion"]
 _answers_of = functools.lru_cache(64)(Answers)
 
 
+class _Rendered(NamedTuple):
+    text: str
+    spans: list[int]  # The characters at which answers start and stop, in turns.
+    is_plain: bool  # Whether it is a prompt and a completion, with no template.
+
+
 @chunk_step
 @with_traits(Trait.TOKENIZES | Trait.FILTERS)
 @stable_name("tokenize_chats")
@@ -33,26 +40,15 @@ def tokenize_chats(chunk: Chunk, template: ChatTemplate, skip: bool, keep_text: 
     """Raises for a conversation that cannot be rendered, or with `skip` drops it."""
     if missing := [name for name in PARTS if name not in chunk.schema.names]:
         raise TaskcacheError(f"A step has dropped {missing}, which a conversation needs.")
-    made = {"targets": chunks.from_arrays([]), LOSS_MASK: chunks.from_arrays([])}
-    rendered: list[tuple[str, list[int], bool]] = []
-    if chunk.num_rows:
-        vocabulary = template.vocabulary
-        boundaries = boundaries_of(vocabulary.file, vocabulary.special_spellings)
-        answers = _answers_of(template, boundaries.pattern)
+    rendered: list[_Rendered] = []
+    if chunk.num_rows:  # An empty chunk only asks for the features, and loads nothing.
         with python_steps.on_the_clock():
-            rendered, causes = _rendered(chunk, answers, vocabulary)
+            rendered, causes = _rendered(chunk, template)
         chunk = given_ids.without_bad_rows(chunk, causes, skip)
-    texts = [text for text, _, _ in rendered]
-    if texts:
-        _, spans, are_plain = zip(*rendered, strict=True)
-        ids = boundaries.encode(texts)
-        made = {"targets": ids, LOSS_MASK: boundaries.marked(texts, ids, spans)}
-        if any(are_plain) and (bos_id := markers.added_start_id(vocabulary)) is not None:
-            lacks = np.array(are_plain) & ~chunks.starts_with(ids, bos_id)
-            made["targets"] = chunks.prepended(ids, bos_id, lacks)
-            made[LOSS_MASK] = chunks.prepended(made[LOSS_MASK], 0, lacks)
+    ids, mask = _ids_and_mask(rendered, template.vocabulary)
+    made = {"targets": ids, LOSS_MASK: mask}
     if keep_text:
-        made["targets" + PRETOKENIZED] = pa.array(texts, chunks.TEXT)
+        made["targets" + PRETOKENIZED] = pa.array([each.text for each in rendered], chunks.TEXT)
     return chunks.with_columns(chunk.drop_columns(list(PARTS)), made)
 
 
@@ -62,10 +58,27 @@ def template_of(step: steps.Preprocessor) -> ChatTemplate | None:
     return keywords["template"] if function is tokenize_chats else None
 
 
-def _rendered(
-    chunk: Chunk, answers: Answers, vocabulary: HuggingFace
-) -> tuple[list[tuple[str, list[int], bool]], dict[int, str]]:
-    """Each good row's text, its spans and whether it had no template; and each bad row's cause."""
+def _boundaries(vocabulary: HuggingFace) -> Boundaries:
+    return boundaries_of(vocabulary.file, vocabulary.special_spellings)
+
+
+def _ids_and_mask(rendered: list[_Rendered], vocabulary: HuggingFace) -> tuple[pa.Array, pa.Array]:
+    if not rendered:
+        return chunks.from_arrays([]), chunks.from_arrays([])
+    texts, spans, are_plain = map(list, zip(*rendered, strict=True))
+    ids = _boundaries(vocabulary).encode(texts)
+    mask = _boundaries(vocabulary).marked(texts, ids, spans)
+    bos_id = markers.added_start_id(vocabulary)
+    if bos_id is None or not any(are_plain):
+        return ids, mask
+    lacks = np.array(are_plain) & ~chunks.starts_with(ids, bos_id)
+    return chunks.prepended(ids, bos_id, lacks), chunks.prepended(mask, 0, lacks)
+
+
+def _rendered(chunk: Chunk, template: ChatTemplate) -> tuple[list[_Rendered], dict[int, str]]:
+    """The good rows, and the cause of each bad one."""
+    vocabulary = template.vocabulary
+    answers = _answers_of(template, _boundaries(vocabulary).pattern)
     causes = {} if markers.matches_special_tokens(vocabulary) else _forgeries(chunk, vocabulary)
     columns = [python_steps.python_values(chunk.column(name)) for name in PARTS]
     rendered = []
@@ -82,7 +95,7 @@ def _rendered(
                 text, spans = answers.text_and_spans(roles, contents, extras, variables)
             if not spans:
                 raise ConversationError("the conversation has no answer to train on")
-            rendered.append((text, spans, is_plain))
+            rendered.append(_Rendered(text, spans, is_plain))
         except ConversationError as error:
             causes[row] = str(error)
     return rendered, causes
