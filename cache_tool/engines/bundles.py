@@ -5,7 +5,7 @@ for each part of that file.
 """
 
 import hashlib
-import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import sys
@@ -53,7 +53,9 @@ def run(bundle: Bundle, path: str, setup: Setup, definitions: dict[str, Any]) ->
             multiprocessing.current_process().daemon = False  # Or it may have no children.
             if os.getcwd() not in sys.path:  # As under `python -m`.
                 sys.path.insert(0, os.getcwd())
-            _by_command[setup.run] = worker.Processes(1)
+            _by_command[setup.run] = child = worker.Processes(1)
+            # At its exit, a process that multiprocessing started waits for its children.
+            multiprocessing.util.Finalize(child, child.close, exitpriority=100)
         try:
             _by_command[setup.run].call(_run_here, bundle, path, setup, definitions)
         except BaseException:
